@@ -167,6 +167,7 @@ impl Packed {
     }
 
     /// One row's bytes. The caller has checked [`Self::require_data`].
+    #[inline]
     pub(crate) fn row(&self, row: usize) -> &[u8] {
         let (bytes, offset) = self.data.as_ref().expect("backends check for data when they take weights");
         &(**bytes).as_ref()[offset + self.stored_row(row) * self.row_bytes..][..self.row_bytes]

@@ -40,6 +40,11 @@ pub fn run(
         let position = |row: usize| ((rows.start + row) / grid_width, (rows.start + row) % grid_width);
         let bias = |col| bias.map_or(0.0, |bias| bias[cols.start + col]);
         let mut block = blocking.block(rows.len(), cols.len(), scratch, bias);
+        let finish = |row: usize, sums: &mut [f32]| {
+            let (y, x) = position(row);
+            let pixel = (y * spread + phase.0) * grid_width * spread + x * spread + phase.1;
+            out.write(pixel, |out| store.put(isa, sums, out, cols.start));
+        };
         for tap in 0..side * side {
             let (down, right) = (tap / side, tap % side);
             let pixel = |row| {
@@ -48,14 +53,10 @@ pub fn run(
                 let (y, x) = ((y * stride + down).wrapping_sub(pad.0), (x * stride + right).wrapping_sub(pad.1));
                 if y < size.0 && x < size.1 { image.row(y * size.1 + x) } else { zeros }
             };
-            block.add_product(inputs, &pixel, &|col: usize, start: usize, out: &mut [f32]| {
+            let weights = |col: usize, start: usize, out: &mut [f32]| {
                 out.copy_from_slice(&taps[(cols.start + col) * window.depth() + tap * inputs + start..][..out.len()]);
-            });
-        }
-        for row in 0..rows.len() {
-            let (y, x) = position(row);
-            let pixel = (y * spread + phase.0) * grid_width * spread + x * spread + phase.1;
-            out.write(pixel, |out| store.put(isa, block.row(row), out, cols.start));
+            };
+            block.add_product(inputs, &pixel, &weights, if tap + 1 == side * side { Some(&finish) } else { None });
         }
     });
 }

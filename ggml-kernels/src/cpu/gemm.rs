@@ -12,7 +12,7 @@ use super::math::sum_pairs;
 use super::quantize::{SPAN, quantize_span, quantized_span, spans};
 use super::rows::Rows;
 use super::simd::{IntRange, Isa, LINE, dispatch};
-use super::tile::{IntScales, Merge, ROWS, Tile, strip, transpose};
+use super::tile::{IntTile, Merge, ROWS, Tile, strip, transpose};
 use super::workers::{Machine, carve};
 
 /// The depth of a step: 512 floats, or a span of bytes. A multiple of every format's block.
@@ -26,9 +26,6 @@ pub const FEW_ROWS: usize = 4;
 pub trait WeightRows {
     /// Writes the values of `row` that start at `start`. Both ends are on a boundary of the format's blocks.
     fn decode(&self, row: usize, start: usize, out: &mut [f32]);
-
-    /// Says that this part of `row` will be decoded soon.
-    fn prefetch(&self, _row: usize, _range: Range<usize>) {}
 
     /// The product of all of `row` with `input`, if that can be had faster than by decoding it.
     fn dot(&self, _row: usize, _input: &[f32]) -> Option<f32> {
@@ -80,23 +77,26 @@ impl Blocking {
         self.parts().iter().sum()
     }
 
-    fn parts(self) -> [usize; 5] {
-        [self.block_rows * self.block_cols, STEP * self.block_cols, self.block_cols, LINE * STAGING_STRIDE, SPAN]
+    fn parts(self) -> [usize; 6] {
+        let (rows, cols) = (self.block_rows, self.block_cols);
+        [rows * cols, cols, STEP * cols, cols, LINE * STAGING_STRIDE, SPAN]
     }
 
     /// A block of `rows` × `cols` sums in `scratch`, each column starting at its `bias`.
     pub fn block(self, rows: usize, cols: usize, mut scratch: &mut [f32], bias: impl Fn(usize) -> f32) -> Block<'_> {
-        let [sums, panels, scales, staging, span] = self.parts().map(|len| carve(&mut scratch, len));
-        let stride = cols.next_multiple_of(LINE);
-        for (col, sum) in sums[..stride].iter_mut().enumerate() {
+        let [sums, start, panels, scales, staging, span] = self.parts().map(|len| carve(&mut scratch, len));
+        let (stride, few) = (cols.next_multiple_of(LINE), self.rows <= FEW_ROWS);
+        for (col, sum) in start[..stride].iter_mut().enumerate() {
             *sum = if col < cols { bias(col) } else { 0.0 };
         }
-        for row in 1..rows.next_multiple_of(ROWS) {
-            sums.copy_within(..stride, row * stride);
-        }
-        Block { isa: self.isa, few: self.rows <= FEW_ROWS, rows, cols, stride, sums, panels, scales, staging, span }
+        let start = Some(&start[..stride]);
+        Block { isa: self.isa, few, rows, cols, stride, sums, start, panels, scales, staging, span }
     }
 }
+
+/// Takes the number and the finished sums of each of a block's rows. It comes with the block's last product, which
+/// hands over each row while that is still in the cache, and so spreads the writing of the output over its arithmetic.
+pub type Finish<'a> = Option<&'a dyn Fn(usize, &mut [f32])>;
 
 /// The sums of one block, to which any number of products can be added.
 pub struct Block<'a> {
@@ -106,6 +106,8 @@ pub struct Block<'a> {
     cols: usize,
     stride: usize,
     sums: &'a mut [f32],
+    /// What every row of sums starts as, until the first product has copied it there.
+    start: Option<&'a [f32]>,
     /// One step's weights: `[cols / PANEL, STEP, PANEL]`.
     panels: &'a mut [f32],
     /// The scale of each column's integer weights in this step.
@@ -117,58 +119,65 @@ pub struct Block<'a> {
 }
 
 impl Block<'_> {
-    pub fn row(&mut self, row: usize) -> &mut [f32] {
-        &mut self.sums[row * self.stride..][..self.cols]
-    }
-
-    /// Adds `inputs · weightsᵀ`, where `inputs(row)` has `depth` values.
-    pub fn add_product<'i>(&mut self, depth: usize, inputs: &dyn Fn(usize) -> &'i [f32], weights: &dyn WeightRows) {
+    /// Adds `inputs · weightsᵀ`, where `inputs(row)` has `depth` values, of which there is at least one.
+    pub fn add_product<'i>(
+        &mut self,
+        depth: usize,
+        inputs: &dyn Fn(usize) -> &'i [f32],
+        weights: &dyn WeightRows,
+        finish: Finish<'_>,
+    ) {
         if self.few {
-            return self.add_dot_products(depth, inputs, weights);
+            let start = self.start.take();
+            self.start_rows(0..self.rows, start);
+            self.add_dot_products(depth, inputs, weights);
+            return self.finish_rows(0..self.rows, finish);
         }
         let isa = self.isa;
         for start in (0..depth).step_by(STEP) {
             let step = start..depth.min(start + STEP);
-            self.pack(weights, &step, step.len(), |col, staged, _| {
+            self.pack(step.len(), |col, staged, _| {
                 weights.decode(col, start, staged);
                 1.0
             });
-            self.sweep(&|row| &inputs(row)[step.clone()], |_, _, tile| tile.multiply(isa, Merge::Add));
+            let finish = finish.filter(|_| step.end == depth);
+            self.sweep(&|row| &inputs(row)[step.clone()], finish, |_| (), |(), _, tile| tile.multiply(isa, Merge::Add));
         }
     }
 
     /// Adds `inputs · weightsᵀ` in 8-bit integers, where each row of `inputs` is `depth` quantized values.
-    pub fn add_int_product(&mut self, range: IntRange, depth: usize, inputs: Rows<'_>, weights: &dyn WeightRows) {
+    pub fn add_int_product(
+        &mut self,
+        range: IntRange,
+        depth: usize,
+        inputs: Rows<'_>,
+        weights: &dyn WeightRows,
+        finish: Finish<'_>,
+    ) {
         let (isa, rows) = (self.isa, self.rows);
         for (index, span) in spans(depth).enumerate() {
-            self.pack(weights, &span, span.len() / 4, |col, staged, decoded| {
+            self.pack(span.len() / 4, |col, staged, spare| {
+                let decoded = &mut spare[..span.len()];
                 weights.decode(col, span.start, decoded);
                 quantize_span(isa, range, decoded, staged)
             });
             let input = |row| quantized_span(inputs.row(row), depth, index, &span);
-            self.sweep(&|row| input(row).0, |first, weights, tile| {
-                isa.multiply_ints(tile, &IntScales { inputs: strip(first, rows, |row| input(row).1), weights });
-            });
+            self.sweep(
+                &|row| input(row).0,
+                finish.filter(|_| span.end == depth),
+                |first| strip(first, rows, |row| input(row).1),
+                |row_scales, col_scales, tile| isa.run(IntTile { tile, row_scales, col_scales }),
+            );
         }
     }
 
     /// Fills the panels with `len` floats a column. `stage(col, staged, spare)` writes those and returns their scale.
-    fn pack(
-        &mut self,
-        weights: &dyn WeightRows,
-        step: &Range<usize>,
-        len: usize,
-        stage: impl Fn(usize, &mut [f32], &mut [f32]) -> f32,
-    ) {
-        const AHEAD: usize = 3;
+    fn pack(&mut self, len: usize, stage: impl Fn(usize, &mut [f32], &mut [f32]) -> f32) {
         let panel = self.isa.panel();
         for first in (0..self.cols).step_by(LINE) {
             for (col, staged) in (first..).zip(self.staging.chunks_exact_mut(STAGING_STRIDE)) {
-                if col + AHEAD < self.cols {
-                    weights.prefetch(col + AHEAD, step.clone());
-                }
                 if col < self.cols {
-                    self.scales[col] = stage(col, &mut staged[..len], &mut self.span[..step.len()]);
+                    self.scales[col] = stage(col, &mut staged[..len], self.span);
                 } else {
                     // Unwanted columns are computed too, and stale subnormals in them would be slow.
                     staged[..len].fill(0.0);
@@ -180,17 +189,38 @@ impl Block<'_> {
         }
     }
 
-    /// Calls `multiply` with the first row, the columns' scales and the operands of each tile.
-    fn sweep<'i>(&mut self, inputs: &dyn Fn(usize) -> &'i [f32], multiply: impl Fn(usize, &[f32], Tile<'_>)) {
-        let (panel, stride) = (self.isa.panel(), self.stride);
+    /// Calls `multiply` with each tile's `row_scales(first row)`, its columns' scales and its operands.
+    fn sweep<'i, T: Copy>(
+        &mut self,
+        inputs: &dyn Fn(usize) -> &'i [f32],
+        finish: Finish<'_>,
+        row_scales: impl Fn(usize) -> T,
+        multiply: impl Fn(T, &[f32], Tile<'_>),
+    ) {
+        let (panel, stride, start) = (self.isa.panel(), self.stride, self.start.take());
         let mut next = strip(0, self.rows, inputs);
         for row in (0..self.rows).step_by(ROWS) {
             let inputs = std::mem::replace(&mut next, strip(row + ROWS, self.rows, inputs));
+            let row_scales = row_scales(row);
+            self.start_rows(row..row + ROWS, start);
             for col in (0..self.cols).step_by(panel) {
                 let (cols, sums) = (panel.min(self.cols - col), &mut self.sums[row * stride + col..]);
                 let tile = Tile { inputs, upcoming: next, panel: &self.panels[col * STEP..], cols, sums, stride };
-                multiply(row, &self.scales[col..], tile);
+                multiply(row_scales, &self.scales[col..], tile);
             }
+            self.finish_rows(row..self.rows.min(row + ROWS), finish);
+        }
+    }
+
+    fn start_rows(&mut self, rows: Range<usize>, start: Option<&[f32]>) {
+        if let Some(start) = start {
+            rows.for_each(|row| self.sums[row * self.stride..][..self.stride].copy_from_slice(start));
+        }
+    }
+
+    fn finish_rows(&mut self, rows: Range<usize>, finish: Finish<'_>) {
+        if let Some(finish) = finish {
+            rows.for_each(|row| finish(row, &mut self.sums[row * self.stride..][..self.cols]));
         }
     }
 

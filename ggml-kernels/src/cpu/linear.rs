@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 
-use super::Cpu;
-use super::gemm::{Block, Blocking, FEW_ROWS, WeightRows};
+use super::gemm::{Block, Blocking, FEW_ROWS, Finish, WeightRows};
 use super::math::{activate, combine};
 use super::norm::RowNorm;
 use super::quantize::{SHORTEST_SPAN, quantize_inputs, quantized_len};
 use super::rows::{Rows, RowsMut, SharedRows, Store};
 use super::simd::{IntRange, Isa, LINE, dispatch};
-use super::weights::{Adapters, Weights, decode_row, dot_row, prefetch_row};
+use super::tile::ROWS;
+use super::weights::{Adapters, Weights, decode_row, dot_row};
 use super::workers::{Machine, Needs, Workers, carve};
+use super::{Cpu, matvec};
 use crate::{Element, Linear, Output, Precision};
 
 /// Enough rows that decoding takes a hundredth of the time, and few enough that a block's sums take about 1 MB.
@@ -33,6 +34,8 @@ pub struct Shape {
 pub struct Plan {
     shape: Shape,
     ints: Option<IntRange>,
+    /// Whether the input is a single token that is prepared with its digits, and for which precision.
+    split: Option<Precision>,
     /// The floats in a row of the prepared input, or 0 if the input is used as it is.
     prepared_stride: usize,
     main: Blocking,
@@ -45,15 +48,18 @@ impl Plan {
         let fast = shape.precision == Precision::Fast && shape.element == Element::Activation;
         let ints =
             machine.isa.int_range().filter(|_| fast && tokens > FEW_ROWS && inputs.is_multiple_of(SHORTEST_SPAN));
+        let splits = tokens == 1 && machine.isa.int_range().is_some() && matvec::split_len(inputs) > 0;
+        let split = splits.then_some(if fast { Precision::Fast } else { Precision::Exact });
         let prepared_stride = match ints {
             Some(_) => quantized_len(inputs),
+            None if splits => inputs + matvec::split_len(inputs),
             None if shape.normed => inputs,
             None => 0,
         };
         // Integer weights take longer to prepare and less time to multiply, so they are shared by more rows.
         let most_rows = if ints.is_some() { 2 * MOST_BLOCK_ROWS } else { MOST_BLOCK_ROWS };
         let blocking = |cols| Blocking::new(machine, tokens, cols, most_rows);
-        Self { shape, ints, prepared_stride, main: blocking(shape.outputs), down: blocking(shape.rank) }
+        Self { shape, ints, split, prepared_stride, main: blocking(shape.outputs), down: blocking(shape.rank) }
     }
 
     pub fn needs(&self) -> Needs {
@@ -82,17 +88,19 @@ impl Plan {
         workers.run(self.main.blocks(), |(rows, cols), scratch| {
             // A gated block takes half of its columns from each half of the matrix.
             let wanted = if fused.gated { cols.start / 2..cols.end / 2 } else { cols.clone() };
-            let columns = Columns { isa, weights, adapters, wanted: wanted.clone(), half: self.shape.outputs / 2 };
+            let (split, half) = (self.split, self.shape.outputs / 2);
+            let columns = Columns { isa, weights, adapters, split, wanted: wanted.clone(), half };
             let bias = |col| bias.map_or(0.0, |bias| bias[columns.matrix_row(col)]);
             let mut block = self.main.block(rows.len(), cols.len(), scratch, bias);
-            add_product(&mut block, self.ints, self.shape.inputs, x.skip(rows.start, 0), &columns);
             self.project_up(&mut block, &columns, cols.len(), reduced.skip(rows.start, 0));
-            for row in rows.clone() {
-                let (results, second_half) = block.row(row - rows.start).split_at_mut(wanted.len());
+            let finish = |row: usize, sums: &mut [f32]| {
+                let (results, second_half) = sums.split_at_mut(wanted.len());
                 activate(isa, fused.activation, results);
                 dispatch!(isa, _ => combine(results, second_half, |gate, value| gate * value));
-                out.write(row, |out| store.put(isa, results, out, wanted.start));
-            }
+                out.write(rows.start + row, |out| store.put(isa, results, out, wanted.start));
+                out.prefetch(rows.start + row + ROWS, wanted.clone());
+            };
+            add_product(&mut block, self.ints, self.shape.inputs, x.skip(rows.start, 0), &columns, Some(&finish));
         });
     }
 
@@ -117,7 +125,13 @@ impl Plan {
                 normalize(row, &mut scratch[..x.cols]);
                 quantize_inputs(isa, range, &mut scratch[..x.cols], out);
             }
-            None => normalize(row, out),
+            None => {
+                let (values, digits) = out.split_at_mut(x.cols);
+                normalize(row, values);
+                if let Some(precision) = self.split {
+                    matvec::split(precision, values, digits);
+                }
+            }
         });
         Rows { values: to, count, cols: stride, stride }
     }
@@ -135,21 +149,15 @@ impl Plan {
             let out = SharedRows::new(RowsMut { values: to, count, cols: rank, stride: rank });
             workers.run(self.down.blocks(), |(rows, cols), scratch| {
                 let mut block = self.down.block(rows.len(), cols.len(), scratch, |_| 0.0);
-                add_product(
-                    &mut block,
-                    self.ints,
-                    inputs,
-                    x.skip(rows.start, 0),
-                    &|col: usize, start: usize, out: &mut [f32]| {
-                        let col = cols.start + col;
-                        let (run, ranks) =
-                            ranked(adapters).find(|(_, ranks)| ranks.contains(&col)).expect("col < rank");
-                        out.copy_from_slice(&run.down[(col - ranks.start) * inputs + start..][..out.len()]);
-                    },
-                );
-                for row in rows.clone() {
-                    out.write(row, |out| out[cols.clone()].copy_from_slice(block.row(row - rows.start)));
-                }
+                let down = |col: usize, start: usize, out: &mut [f32]| {
+                    let col = cols.start + col;
+                    let (run, ranks) = ranked(adapters).find(|(_, ranks)| ranks.contains(&col)).expect("col < rank");
+                    out.copy_from_slice(&run.down[(col - ranks.start) * inputs + start..][..out.len()]);
+                };
+                let finish = |row: usize, sums: &mut [f32]| {
+                    out.write(rows.start + row, |out| out[cols.clone()].copy_from_slice(sums));
+                };
+                add_product(&mut block, self.ints, inputs, x.skip(rows.start, 0), &down, Some(&finish));
             });
         }
         if rank > 0 && self.ints.is_some() {
@@ -173,7 +181,7 @@ impl Plan {
                     Some(row) => out.copy_from_slice(&run.up[(row - run.rows.start) * run.rank + start..][..out.len()]),
                     None => out.fill(0.0),
                 };
-                add_product(block, self.ints_for(run), run.rank, reduced.skip(0, ranks.start), &up);
+                add_product(block, self.ints_for(run), run.rank, reduced.skip(0, ranks.start), &up, None);
             }
         }
     }
@@ -184,10 +192,17 @@ impl Plan {
 }
 
 /// Adds `x · weightsᵀ`, where the rows of `x` are quantized if there is a range of `ints`.
-fn add_product(block: &mut Block<'_>, ints: Option<IntRange>, depth: usize, x: Rows<'_>, weights: &dyn WeightRows) {
+fn add_product(
+    block: &mut Block<'_>,
+    ints: Option<IntRange>,
+    depth: usize,
+    x: Rows<'_>,
+    weights: &dyn WeightRows,
+    finish: Finish<'_>,
+) {
     match ints {
-        Some(range) => block.add_int_product(range, depth, x, weights),
-        None => block.add_product(depth, &|row| x.row(row), weights),
+        Some(range) => block.add_int_product(range, depth, x, weights, finish),
+        None => block.add_product(depth, &|row| x.row(row), weights, finish),
     }
 }
 
@@ -213,6 +228,7 @@ struct Columns<'a> {
     isa: Isa,
     weights: &'a Weights,
     adapters: &'a [Adapters],
+    split: Option<Precision>,
     wanted: Range<usize>,
     half: usize,
 }
@@ -234,11 +250,6 @@ impl WeightRows for Columns<'_> {
 
     fn dot(&self, col: usize, input: &[f32]) -> Option<f32> {
         let (part, row) = self.weights.locate(self.matrix_row(col));
-        if self.adapters.is_empty() { dot_row(self.isa, part, row, input) } else { None }
-    }
-
-    fn prefetch(&self, col: usize, range: Range<usize>) {
-        let (part, row) = self.weights.locate(self.matrix_row(col));
-        prefetch_row(part, row, range);
+        if self.adapters.is_empty() { dot_row(self.isa, part, row, input, self.split) } else { None }
     }
 }

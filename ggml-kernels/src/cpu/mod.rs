@@ -2,14 +2,17 @@
 //!
 //! `simd` holds all that is particular to an instruction set, and `tile` the one multiplying loop that is built from
 //! it. `gemm` blocks that loop for the caches on behalf of `linear` and `conv`; `attention` drives it directly.
+//! A single token has no use for tiles, and goes to `matvec`.
 
 mod attention;
 mod buffer;
+mod codes;
 mod conv;
 mod footprint;
 mod gemm;
 mod linear;
 mod math;
+mod matvec;
 mod norm;
 mod quantize;
 mod rows;

@@ -5,6 +5,7 @@
 //! same rotation, so their product is unchanged. Only values that lie whole cache lines apart are mixed: that takes no
 //! shuffles, and it is the same rotation with every instruction set.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use super::math::ROUNDER;
@@ -67,45 +68,47 @@ pub fn quantize_inputs(isa: Isa, range: IntRange, values: &mut [f32], out: &mut 
 /// Rotates one span in place, rounds it into `codes`, and returns its scale.
 pub fn quantize_span(isa: Isa, range: IntRange, values: &mut [f32], codes: &mut [f32]) -> f32 {
     dispatch!(isa, simd => {
-        rotate(simd, values);
-        // Magnitudes order as their bits do, with NaN on top, so that a NaN reaches the result through the scale.
-        let mut largest = 0;
-        for value in &*values {
-            largest = largest.max(value.abs().to_bits());
-        }
-        let scale = f32::from_bits(largest) / range.limit as f32;
+        let scale = rotate(simd, values) / range.limit as f32;
         let inverse = if scale.is_normal() { scale.recip() } else { 0.0 };
         let shift = ROUNDER + range.offset as f32;
         for (code, value) in bytemuck::cast_slice_mut::<f32, u8>(codes).iter_mut().zip(&*values) {
-            *code = (value * inverse + shift).to_bits() as u8;
+            *code = value.mul_add(inverse, shift).to_bits() as u8;
         }
         scale
     })
 }
 
-/// The fast Walsh-Hadamard transform over a span's lines, several stages to a pass.
+/// The fast Walsh-Hadamard transform over a span's lines, in one or two passes. Returns the largest magnitude.
 #[inline(always)]
-fn rotate<S: Simd>(simd: S, values: &mut [f32]) {
-    let mut distance = LINE;
-    while distance < values.len() {
-        distance = match values.len() / distance {
-            2 => butterflies::<S, 2>(simd, values, distance),
-            4 => butterflies::<S, 4>(simd, values, distance),
-            16 => butterflies::<S, 16>(simd, values, distance),
-            _ => butterflies::<S, 8>(simd, values, distance),
-        };
+fn rotate<S: Simd>(simd: S, values: &mut [f32]) -> f32 {
+    const FAR: usize = 8 * LINE;
+    if values.len() > FAR {
+        butterflies::<S, 8, LINE>(simd, values);
     }
+    let peaks = match values.len() / LINE {
+        2 => butterflies::<S, 2, LINE>(simd, values),
+        4 => butterflies::<S, 4, LINE>(simd, values),
+        8 => butterflies::<S, 8, LINE>(simd, values),
+        16 => butterflies::<S, 2, FAR>(simd, values),
+        32 => butterflies::<S, 4, FAR>(simd, values),
+        64 => butterflies::<S, 8, FAR>(simd, values),
+        _ => butterflies::<S, 16, FAR>(simd, values),
+    };
+    f32::from_bits(bytemuck::cast_slice::<_, u32>(&[peaks]).iter().fold(0, |most, &bits| most.max(bits)))
 }
 
-/// Mixes each `N` values that lie `distance` apart, and returns the distance for the next pass.
+/// Mixes each `N` values that lie `DISTANCE` apart, and returns each lane's largest magnitude.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant bounds are what keeps the values in registers")]
-fn butterflies<S: Simd, const N: usize>(simd: S, values: &mut [f32], distance: usize) -> usize {
-    for (group, signs) in values.chunks_exact_mut(N * distance).zip(SIGNS.as_chunks::<N>().0) {
-        for at in (0..distance).step_by(S::LANES) {
+fn butterflies<S: Simd, const N: usize, const DISTANCE: usize>(simd: S, values: &mut [f32]) -> S::Floats {
+    // Sums go through the multipliers, as `a · 1 + b`, because some cores have those beside their adders.
+    let (one, magnitude) = (simd.splat(black_box(1.0)), simd.splat(f32::from_bits(u32::MAX >> 1)));
+    let mut peaks = simd.splat(0.0);
+    for (group, signs) in values.chunks_exact_mut(N * DISTANCE).zip(SIGNS.as_chunks::<N>().0) {
+        for at in (0..DISTANCE).step_by(S::LANES) {
             let mut vectors = [simd.splat(0.0); N];
-            simd.load_strided(&group[at..], distance, &mut vectors);
-            if distance == LINE {
+            simd.load_strided(&group[at..], DISTANCE, &mut vectors);
+            if DISTANCE == LINE {
                 for i in 0..N {
                     vectors[i] = simd.mul(vectors[i], simd.splat(signs[i]));
                 }
@@ -113,12 +116,16 @@ fn butterflies<S: Simd, const N: usize>(simd: S, values: &mut [f32], distance: u
             for _ in 0..N.ilog2() {
                 let before = vectors;
                 for i in 0..N / 2 {
-                    vectors[i] = simd.add(before[2 * i], before[2 * i + 1]);
-                    vectors[i + N / 2] = simd.sub(before[2 * i], before[2 * i + 1]);
+                    let (a, b) = (before[2 * i], before[2 * i + 1]);
+                    (vectors[i], vectors[i + N / 2]) = (simd.mul_add(a, one, b), simd.sub(a, b));
                 }
             }
-            simd.store_strided(&vectors, &mut group[at..], distance);
+            simd.store_strided(&vectors, &mut group[at..], DISTANCE);
+            // Magnitudes order as their bits do, with NaN on top, so that a NaN reaches the result through the scale.
+            for i in 0..N {
+                peaks = simd.max_ints(peaks, simd.and(vectors[i], magnitude));
+            }
         }
     }
-    N * distance
+    peaks
 }

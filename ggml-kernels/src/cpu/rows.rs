@@ -1,9 +1,10 @@
 //! Views as plain slices, and the ways in which threads share an output.
 
+use std::ops::Range;
 use std::sync::Mutex;
 
 use super::math::combine;
-use super::simd::{Isa, dispatch};
+use super::simd::{Isa, dispatch, prefetch};
 use super::{Cpu, lock};
 use crate::{Output, View, ViewMut};
 
@@ -75,20 +76,28 @@ impl<'a> From<ViewMut<'a, Cpu>> for RowsMut<'a> {
 pub struct SharedRows<'a> {
     bands: [Option<Mutex<RowsMut<'a>>>; BANDS],
     height: usize,
+    count: usize,
 }
 
 const BANDS: usize = 64;
 
 impl<'a> SharedRows<'a> {
     pub fn new(rows: RowsMut<'a>) -> Self {
-        let height = rows.count.div_ceil(BANDS);
+        let (count, height) = (rows.count, rows.count.div_ceil(BANDS));
         let mut bands = rows.bands(height);
-        Self { bands: std::array::from_fn(|_| bands.next().map(Mutex::new)), height }
+        Self { bands: std::array::from_fn(|_| bands.next().map(Mutex::new)), height, count }
     }
 
     pub fn write(&self, row: usize, write: impl FnOnce(&mut [f32])) {
         let band = self.bands[row / self.height].as_ref().expect("the row exists");
         write(lock(band).row(row % self.height));
+    }
+
+    /// Says that these columns of `row`, which need not exist, will be written soon.
+    pub fn prefetch(&self, row: usize, cols: Range<usize>) {
+        if row < self.count {
+            self.write(row, |values| prefetch(&values[cols]));
+        }
     }
 }
 

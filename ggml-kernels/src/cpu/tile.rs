@@ -5,15 +5,10 @@
 //! the arithmetic units full, and the inputs are read where they lie. See Goto and van de Geijn, "Anatomy of
 //! High-Performance Matrix Multiplication".
 
-use super::simd::{Isa, LINE, Simd, dispatch, prefetch_at};
+use super::simd::{IntKernel, Isa, LINE, Simd, dispatch, prefetch_at, unrolled};
 
 /// The rows of a tile.
 pub const ROWS: usize = 6;
-
-/// A loop that is certain to be unrolled. If one over a tile's sums were not, they would live in memory.
-macro_rules! unrolled {
-    ($name:ident in $($index:literal)+ => $body:expr) => {{ $({ let $name = $index; $body })+ }};
-}
 
 macro_rules! each_row {
     ($row:ident => $body:expr) => { unrolled!($row in 0 1 2 3 4 5 => $body) };
@@ -43,12 +38,12 @@ pub enum Merge<'a> {
     Rescale(&'a [f32]),
 }
 
-/// What turns a tile's integer sums into floats.
-pub struct IntScales<'a> {
+/// A tile of 8-bit operands, and what turns its integer sums into floats.
+pub struct IntTile<'a> {
+    pub tile: Tile<'a>,
     /// For each row, its scale, and the bits of the integer that cancels the weights' offset.
-    pub inputs: [[f32; 2]; ROWS],
-    /// The scale of each column.
-    pub weights: &'a [f32],
+    pub row_scales: [[f32; 2]; ROWS],
+    pub col_scales: &'a [f32],
 }
 
 /// `row` for the [`ROWS`] rows from `first`. Past the last of `count` rows, that one is repeated.
@@ -74,27 +69,6 @@ impl Tile<'_> {
                 Merge::Overwrite => new,
                 Merge::Add => simd.add(old, new),
                 Merge::Rescale(factors) => simd.mul_add(old, simd.load(&factors[col..]), new),
-            },
-        );
-    }
-
-    /// Adds the product of 8-bit operands. `dot(sums, weights, inputs)` adds four products to each 32-bit lane.
-    #[inline(always)]
-    pub fn multiply_ints<S: Simd>(
-        self,
-        simd: S,
-        scales: &IntScales<'_>,
-        dot: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats,
-    ) {
-        let weights = &scales.weights[..S::PANEL];
-        self.run(
-            simd,
-            scales.inputs.map(|[_, start]| start),
-            dot,
-            #[inline(always)]
-            |row, col, old, new| {
-                let scale = simd.mul(simd.splat(scales.inputs[row][0]), simd.load(&weights[col..]));
-                simd.mul_add(simd.convert_ints(new), scale, old)
             },
         );
     }
@@ -162,6 +136,26 @@ impl Tile<'_> {
                 simd.store(finish(row, col, simd.load(&out[col..]), sums[row][vector]), &mut out[col..]);
             }
         });
+    }
+}
+
+impl IntKernel for IntTile<'_> {
+    type Output = ();
+
+    /// Adds the product to the tile's sums.
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S, dot: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats) {
+        let (row_scales, col_scales) = (self.row_scales, &self.col_scales[..S::PANEL]);
+        self.tile.run(
+            simd,
+            row_scales.map(|[_, start]| start),
+            dot,
+            #[inline(always)]
+            |row, col, old, new| {
+                let scale = simd.mul(simd.splat(row_scales[row][0]), simd.load(&col_scales[col..]));
+                simd.mul_add(simd.convert_ints(new), scale, old)
+            },
+        );
     }
 }
 

@@ -1,67 +1,92 @@
 //! The common block formats, decoded straight into vector registers.
 //!
 //! These are the fast twins of the decoders in `format`, and give the same bits: every product of a scale and a code
-//! is exact in F32, so fusing it with an addition changes nothing. Each hands its vectors, in order, to a closure that
+//! is exact in F32, so fusing it with an addition changes nothing. Each hands its vectors, in order, to a sink that
 //! either stores them or multiplies them by an input.
 
 use std::convert::identity;
 use std::hint::black_box;
+use std::mem::take;
 
-use super::simd::{Isa, Simd, dispatch, prefetch_at};
+use super::simd::{Isa, STRAIGHT_ON, Simd, dispatch, fetch_ahead};
 use crate::Format;
 use crate::format::field;
 use crate::format::k_quant::{q3_k_scale, q6_k_group, scales_and_mins, two_bit_group};
 
-/// Decodes whole blocks of any format.
-pub fn decode(isa: Isa, format: Format, bytes: &[u8], out: &mut [f32]) {
-    if !dispatch!(isa, simd => store_vectors(simd, format, bytes, out)) {
+/// Decodes whole blocks of any format, and meanwhile fetches the bytes that lie `ahead` of them.
+pub fn decode(isa: Isa, format: Format, bytes: &[u8], ahead: usize, out: &mut [f32]) {
+    if !dispatch!(isa, simd => unpack(simd, format, bytes, ahead, &mut Stored { simd, block: &mut [], rest: out })) {
+        fetch_ahead(bytes, ahead);
         dispatch!(isa, _ => format.decode_blocks(bytes, out));
     }
 }
 
 /// The product of a row of blocks with `input`, if the format is one of the common ones.
 pub fn dot(isa: Isa, format: Format, bytes: &[u8], input: &[f32]) -> Option<f32> {
-    dispatch!(isa, simd => multiply_vectors(simd, format, bytes, input))
+    dispatch!(isa, simd => {
+        let mut sink = Multiplied { simd, block: &[], rest: input, sums: [simd.splat(0.0); 4] };
+        let known = unpack(simd, format, bytes, STRAIGHT_ON, &mut sink);
+        known.then_some(simd.total(sink.sums))
+    })
 }
 
-#[inline(always)]
-fn store_vectors<S: Simd>(simd: S, format: Format, bytes: &[u8], out: &mut [f32]) -> bool {
-    let mut out = out.chunks_exact_mut(S::LANES);
-    unpack(
-        simd,
-        format,
-        bytes,
-        #[inline(always)]
-        |values| simd.store(values, out.next().expect("there is room")),
-    )
+/// Where the decoded vectors go, in order.
+trait Sink<S: Simd> {
+    /// Announces a block of `len` values, so that one bounds check serves all of its vectors.
+    fn begin(&mut self, len: usize);
+    fn put(&mut self, values: S::Floats);
 }
 
-#[inline(always)]
-fn multiply_vectors<S: Simd>(simd: S, format: Format, bytes: &[u8], input: &[f32]) -> Option<f32> {
-    let (mut input, mut sums) = (input.chunks_exact(S::LANES), [simd.splat(0.0); 4]);
-    let known = unpack(
-        simd,
-        format,
-        bytes,
-        #[inline(always)]
-        |weights| {
-            // The sums take turns, so that no addition waits for the one before it.
-            let input = simd.load(input.next().expect("the input is as long as the row"));
-            sums = [sums[1], sums[2], sums[3], simd.mul_add(weights, input, sums[0])];
-        },
-    );
-    let total = [simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3]))];
-    known.then(|| bytemuck::cast_slice::<_, f32>(&total).iter().sum())
+struct Stored<'a, S> {
+    simd: S,
+    block: &'a mut [f32],
+    rest: &'a mut [f32],
+}
+
+impl<S: Simd> Sink<S> for Stored<'_, S> {
+    #[inline(always)]
+    fn begin(&mut self, len: usize) {
+        (self.block, self.rest) = take(&mut self.rest).split_at_mut(len);
+    }
+
+    #[inline(always)]
+    fn put(&mut self, values: S::Floats) {
+        self.simd.store(values, self.block);
+        self.block = &mut take(&mut self.block)[S::LANES..];
+    }
+}
+
+struct Multiplied<'a, S: Simd> {
+    simd: S,
+    block: &'a [f32],
+    rest: &'a [f32],
+    /// They take turns, so that no addition waits for the one before it.
+    sums: [S::Floats; 4],
+}
+
+impl<S: Simd> Sink<S> for Multiplied<'_, S> {
+    #[inline(always)]
+    fn begin(&mut self, len: usize) {
+        (self.block, self.rest) = self.rest.split_at(len);
+    }
+
+    #[inline(always)]
+    fn put(&mut self, weights: S::Floats) {
+        let (simd, [first, second, third, fourth]) = (self.simd, self.sums);
+        self.sums = [second, third, fourth, simd.mul_add(weights, simd.load(self.block), first)];
+        self.block = &self.block[S::LANES..];
+    }
 }
 
 /// Returns `false`, having done nothing, for a format that has no twin here.
 #[inline(always)]
-fn unpack<S: Simd>(simd: S, format: Format, bytes: &[u8], mut emit: impl FnMut(S::Floats)) -> bool {
+fn unpack<S: Simd>(simd: S, format: Format, bytes: &[u8], ahead: usize, sink: &mut impl Sink<S>) -> bool {
     macro_rules! each_block {
         ($format:ident, $decoder:expr) => {
             for block in bytes.as_chunks::<{ Format::$format.block_bytes() }>().0 {
-                fetch_ahead(block);
-                $decoder(simd, block, &mut emit);
+                fetch_ahead(block, ahead);
+                sink.begin(Format::$format.block_len());
+                $decoder(simd, block, sink);
             }
         };
         ($format:ident, $parts:expr, $decoder:expr) => {
@@ -71,7 +96,11 @@ fn unpack<S: Simd>(simd: S, format: Format, bytes: &[u8], mut emit: impl FnMut(S
                 #[inline(always)]
                 |block| $parts(simd, block),
                 #[inline(always)]
-                |block, factors| $decoder(simd, block, factors, &mut emit),
+                |block, factors| {
+                    fetch_ahead(block, ahead);
+                    sink.begin(Format::$format.block_len());
+                    $decoder(simd, block, factors, sink);
+                },
             )
         };
     }
@@ -86,32 +115,34 @@ fn unpack<S: Simd>(simd: S, format: Format, bytes: &[u8], mut emit: impl FnMut(S
         Format::Q4_K => each_block!(Q4_K, parts_with_mins, k_with_mins::<S, false>),
         Format::Q5_K => each_block!(Q5_K, parts_with_mins, k_with_mins::<S, true>),
         Format::Q6_K => each_block!(Q6_K, q6_k_parts, q6_k),
+        Format::BF16 | Format::F16 if bytes.len().is_multiple_of(64) => {
+            for line in bytes.as_chunks::<64>().0 {
+                fetch_ahead(line, ahead);
+                sink.begin(32);
+                if format == Format::F16 { halves(simd, line, sink) } else { brain_floats(simd, line, sink) }
+            }
+        }
         _ => return false,
     }
     true
 }
 
-/// The hardware's own prefetching stops at the end of each page.
 #[inline(always)]
-fn fetch_ahead(block: &[u8]) {
-    for line in 0..block.len().div_ceil(64) {
-        prefetch_at(block, 1024 + 64 * line);
+fn halves<S: Simd>(simd: S, line: &[u8; 64], sink: &mut impl Sink<S>) {
+    for first in (0..32).step_by(S::LANES) {
+        sink.put(simd.widen_halves(&line[2 * first..]));
     }
 }
 
-/// Bit `i` alone in lane `i`, and the factor that turns that bit into 16.
-const LANE_BITS: [[f32; 16]; 2] = {
-    let (mut tables, mut lane) = ([[0.0; 16]; 2], 0);
-    while lane < 16 {
-        tables[0][lane] = f32::from_bits(1 << lane);
-        tables[1][lane] = 16.0 / (1 << lane) as f32;
-        lane += 1;
+#[inline(always)]
+fn brain_floats<S: Simd>(simd: S, line: &[u8; 64], sink: &mut impl Sink<S>) {
+    for first in (0..32).step_by(S::LANES) {
+        sink.put(simd.shift_left(simd.widen_shorts(&line[2 * first..]), 16));
     }
-    tables
-};
+}
 
 #[inline(always)]
-fn legacy<S: Simd, const FIFTH_BIT: bool, const MIN: bool>(simd: S, block: &[u8], emit: &mut impl FnMut(S::Floats)) {
+fn legacy<S: Simd, const FIFTH_BIT: bool, const MIN: bool>(simd: S, block: &[u8], sink: &mut impl Sink<S>) {
     let (scale, min) = (simd.splat_half(*field(block, 0)), simd.splat_half(*field(block, 2)));
     let (centre, mask_at) = (simd.splat(if FIFTH_BIT { 16.0 } else { 8.0 }), if MIN { 4 } else { 2 });
     let (mask, nibbles) = (u32::from_le_bytes(*field(block, mask_at)), field::<16>(block, block.len() - 16));
@@ -125,9 +156,8 @@ fn legacy<S: Simd, const FIFTH_BIT: bool, const MIN: bool>(simd: S, block: &[u8]
                 false => simd.mul(simd.sub(code, centre), scale),
             },
         );
-        emit(if FIFTH_BIT {
-            let bits = simd.and(simd.splat(f32::from_bits(mask >> first)), simd.load(&LANE_BITS[0]));
-            value(simd.mul_add(simd.convert_ints(bits), simd.load(&LANE_BITS[1]), simd.masked(codes, 15)))
+        sink.put(if FIFTH_BIT {
+            value(simd.add_sixteens(simd.masked(codes, 15), mask >> first))
         } else {
             simd.map_nibbles(codes, value)
         });
@@ -135,10 +165,10 @@ fn legacy<S: Simd, const FIFTH_BIT: bool, const MIN: bool>(simd: S, block: &[u8]
 }
 
 #[inline(always)]
-fn q8_0<S: Simd>(simd: S, block: &[u8], emit: &mut impl FnMut(S::Floats)) {
+fn q8_0<S: Simd>(simd: S, block: &[u8], sink: &mut impl Sink<S>) {
     let scale = simd.splat_half(*field(block, 0));
     for vector in 0..32 / S::LANES {
-        emit(simd.mul(simd.convert_ints(simd.widen_signed(&block[2 + vector * S::LANES..])), scale));
+        sink.put(simd.mul(simd.convert_ints(simd.widen_signed(&block[2 + vector * S::LANES..])), scale));
     }
 }
 
@@ -167,7 +197,6 @@ fn with_factors<S: Simd, const BYTES: usize, const UNITS: usize>(
             }
         }
         for (block, factors) in blocks.iter().zip(black_box(&factors)) {
-            fetch_ahead(block);
             decode(block, factors);
         }
     }
@@ -186,13 +215,13 @@ fn q2_k_parts<S: Simd>(simd: S, block: &[u8]) -> [([u8; 16], S::Floats); 2] {
 }
 
 #[inline(always)]
-fn q2_k<S: Simd>(simd: S, block: &[u8], factors: &Factors, emit: &mut impl FnMut(S::Floats)) {
+fn q2_k<S: Simd>(simd: S, block: &[u8], factors: &Factors, sink: &mut impl Sink<S>) {
     for group in 0..16 {
         let (scale, min) = (simd.splat(factors.0[0][group]), simd.splat(factors.0[1][group]));
         let (codes, shift) = two_bit_group(field(block, 16), group);
         for vector in 0..16 / S::LANES {
             let code = simd.masked(simd.shift_right(simd.widen(&codes[vector * S::LANES..]), shift), 3);
-            emit(simd.mul_add(code, scale, min));
+            sink.put(simd.mul_add(code, scale, min));
         }
     }
 }
@@ -203,7 +232,7 @@ fn q3_k_parts<S: Simd>(simd: S, block: &[u8]) -> [([u8; 16], S::Floats); 1] {
 }
 
 #[inline(always)]
-fn q3_k<S: Simd>(simd: S, block: &[u8], factors: &Factors, emit: &mut impl FnMut(S::Floats)) {
+fn q3_k<S: Simd>(simd: S, block: &[u8], factors: &Factors, sink: &mut impl Sink<S>) {
     for group in 0..16 {
         let (codes, shift) = two_bit_group(field(block, 32), group);
         for vector in 0..16 / S::LANES {
@@ -211,7 +240,7 @@ fn q3_k<S: Simd>(simd: S, block: &[u8], factors: &Factors, emit: &mut impl FnMut
             let high =
                 simd.masked(simd.shift_right(simd.widen(&block[group % 2 * 16 + vector * S::LANES..]), group / 2), 1);
             let code = simd.mul_add(high, simd.splat(4.0), simd.sub(low, simd.splat(4.0)));
-            emit(simd.mul(code, simd.splat(factors.0[0][group])));
+            sink.put(simd.mul(code, simd.splat(factors.0[0][group])));
         }
     }
 }
@@ -223,20 +252,19 @@ fn parts_with_mins<S: Simd>(simd: S, block: &[u8]) -> [([u8; 16], S::Floats); 2]
 }
 
 #[inline(always)]
-fn k_with_mins<S: Simd, const FIFTH_BIT: bool>(
-    simd: S,
-    block: &[u8],
-    factors: &Factors,
-    emit: &mut impl FnMut(S::Floats),
-) {
+fn k_with_mins<S: Simd, const FIFTH_BIT: bool>(simd: S, block: &[u8], factors: &Factors, sink: &mut impl Sink<S>) {
     let [scales, mins] = &factors.0;
     for (pair, nibbles) in field::<128>(block, block.len() - 128).as_chunks::<32>().0.iter().enumerate() {
+        let mut bytes = [simd.splat(0.0); 8];
+        for vector in 0..32 / S::LANES {
+            bytes[vector] = simd.widen(&nibbles[vector * S::LANES..]);
+        }
         for half in 0..2 {
             let group = 2 * pair + half;
             let (scale, min) = (simd.splat(scales[group]), simd.splat(mins[8 + group]));
             for vector in 0..32 / S::LANES {
-                let codes = simd.shift_right(simd.widen(&nibbles[vector * S::LANES..]), half * 4);
-                emit(if FIFTH_BIT {
+                let codes = simd.shift_right(bytes[vector], half * 4);
+                sink.put(if FIFTH_BIT {
                     let high = simd.masked(simd.shift_right(simd.widen(&block[16 + vector * S::LANES..]), group), 1);
                     simd.mul_add(simd.mul_add(high, simd.splat(16.0), simd.masked(codes, 15)), scale, min)
                 } else {
@@ -257,7 +285,7 @@ fn q6_k_parts<S: Simd>(simd: S, block: &[u8]) -> [([u8; 16], S::Floats); 1] {
 }
 
 #[inline(always)]
-fn q6_k<S: Simd>(simd: S, block: &[u8], factors: &Factors, emit: &mut impl FnMut(S::Floats)) {
+fn q6_k<S: Simd>(simd: S, block: &[u8], factors: &Factors, sink: &mut impl Sink<S>) {
     for half in 0..2 {
         for group in 8 * half..8 * half + 8 {
             let [(low_at, low_shift), (high_at, high_shift)] = q6_k_group(group);
@@ -270,7 +298,7 @@ fn q6_k<S: Simd>(simd: S, block: &[u8], factors: &Factors, emit: &mut impl FnMut
                     |code| simd.sub(code, simd.splat(32.0)),
                 );
                 let code = simd.mul_add(high, simd.splat(16.0 / (1 << high_shift) as f32), centred);
-                emit(simd.mul(code, simd.splat(factors.0[0][group])));
+                sink.put(simd.mul(code, simd.splat(factors.0[0][group])));
             }
         }
     }

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use super::buffer::{Buffer, Pool};
 use super::math::{combine, sum_pairs};
-use super::simd::{Isa, dispatch, prefetch};
-use super::unpack;
+use super::simd::{Isa, dispatch};
+use super::{matvec, unpack};
 use crate::backend::adapter::Update;
 use crate::{Packed, Precision, Result};
 
@@ -36,14 +36,11 @@ fn row_bytes(packed: &Packed, row: usize, range: Range<usize>) -> &[u8] {
     &packed.row(row)[at(range.start)..at(range.end)]
 }
 
-pub fn prefetch_row(packed: &Packed, row: usize, range: Range<usize>) {
-    prefetch(row_bytes(packed, row, range));
-}
-
 /// Decodes the values of `row` from `start` on, with their scales.
 pub fn decode_row(isa: Isa, packed: &Packed, row: usize, start: usize, out: &mut [f32]) {
     let bytes = row_bytes(packed, row, start..start + out.len());
-    unpack::decode(isa, packed.format(), bytes, out);
+    // The same values of the next rows are wanted next, and the hardware does not foresee that.
+    unpack::decode(isa, packed.format(), bytes, 3 * packed.row(row).len(), out);
     if let Some((scales, width)) = packed.row_scales(row) {
         dispatch!(isa, _ => for (tile, _, values) in pieces(out, start, width) {
             values.iter_mut().for_each(|value| *value *= scales[tile]);
@@ -51,9 +48,16 @@ pub fn decode_row(isa: Isa, packed: &Packed, row: usize, start: usize, out: &mut
     }
 }
 
-/// The product of `row` with `input`, if it can be had without storing the decoded row.
-pub fn dot_row(isa: Isa, packed: &Packed, row: usize, input: &[f32]) -> Option<f32> {
-    if packed.row_scales(row).is_some() { None } else { unpack::dot(isa, packed.format(), packed.row(row), input) }
+/// The product of `row` with `input`, if it can be had without storing the decoded row. After its values, `input` has
+/// its digits if it was `split`.
+#[inline(always)]
+pub fn dot_row(isa: Isa, packed: &Packed, row: usize, input: &[f32], split: Option<Precision>) -> Option<f32> {
+    if packed.row_scales(row).is_some() {
+        return None;
+    }
+    let (format, bytes, (values, digits)) = (packed.format(), packed.row(row), input.split_at(packed.cols()));
+    let in_integers = split.and_then(|precision| matvec::dot(isa, precision, format, bytes, digits));
+    in_integers.or_else(|| unpack::dot(isa, format, bytes, values))
 }
 
 /// Cuts `values`, which start at column `start`, at each multiple of `width`. Gives each piece with the number of its

@@ -6,6 +6,8 @@ use crate::subject::Subject;
 on_every_backend!(
     tile_edges,
     every_format,
+    one_token,
+    one_token_with_outliers,
     stacked_sliced_and_scaled_parts,
     activations_and_gates,
     norms_and_residuals,
@@ -50,6 +52,29 @@ fn every_format<B: Backend>(subject: &Subject<B>) {
         {
             check_product(subject, tokens, &weights, precision);
         }
+    }
+}
+
+/// Rows of whole K-quant blocks, and more of them than a kernel looks ahead.
+fn one_token<B: Backend>(subject: &Subject<B>) {
+    let mut random = Random(13);
+    for &format in Format::ALL {
+        let weights = [random.weights(format, 24, 11 * 256)];
+        for precision in [Precision::Exact, Precision::Fast] {
+            check_product(subject, 1, &weights, precision);
+        }
+    }
+}
+
+/// The largest codes meet the largest inputs, beside a group of zeros and one of tiny values.
+fn one_token_with_outliers<B: Backend>(subject: &Subject<B>) {
+    let x = Random(14).grid(1, 512, 1.0).map(|x, _, col| [4096.0, 0.0, x / 1024.0, -4096.0, x][(col / 32).min(4)]);
+    let sign = |row: usize, col: usize| if (col < 64) == row.is_multiple_of(2) { 1.0 } else { -1.0 };
+    for format in [Format::Q4_0, Format::Q5_1, Format::Q8_0, Format::Q4_K, Format::Q5_K] {
+        let parts = [Grid::from_fn(8, 512, sign).packed(format)];
+        let matrix = subject.backend.matrix(&parts, None, Role::Block).unwrap();
+        let found = subject.backend.linear(subject.framed(&x).view(), &matrix, Linear::plain()).unwrap();
+        subject.check(format, &found, &x.times(&Grid::decoded(&parts)));
     }
 }
 
@@ -193,13 +218,15 @@ fn fast_leaves_stems_exact<B: Backend>(subject: &Subject<B>) {
 /// A broken model must end in an error, so rounding to integers may not turn a NaN into a number.
 fn not_a_number_reaches_the_output<B: Backend>(subject: &Subject<B>) {
     let mut random = Random(11);
-    let x = random.grid(70, 256, 1.0).map(|x, row, col| if (row, col) == (2, 100) { f64::NAN } else { x });
-    for precision in [Precision::Exact, Precision::Fast] {
+    for (tokens, precision) in [1, 70].into_iter().flat_map(|n| [(n, Precision::Exact), (n, Precision::Fast)]) {
+        let spoiled = tokens / 30;
+        let x =
+            random.grid(tokens, 256, 1.0).map(|x, row, col| if (row, col) == (spoiled, 100) { f64::NAN } else { x });
         let backend = subject.backend.with_precision(precision);
         let matrix = backend.matrix(&[random.weights(Format::Q8_0, 16, 256)], None, Role::Block).unwrap();
         let y = backend.linear(subject.framed(&x).view(), &matrix, Linear::plain().gated(Activation::Gelu)).unwrap();
         for (index, value) in backend.download(&y).unwrap().into_iter().enumerate() {
-            assert_eq!(value.is_finite(), index / 8 != 2, "{}, {precision:?}: value {index}", subject.name);
+            assert_eq!(value.is_finite(), index / 8 != spoiled, "{}, {precision:?}: value {index}", subject.name);
         }
     }
 }

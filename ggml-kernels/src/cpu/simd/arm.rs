@@ -3,9 +3,9 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use bytemuck::cast;
+use bytemuck::{cast, cast_slice};
 
-use super::{IntScales, Simd, Tile};
+use super::{IntKernel, Simd};
 use crate::format::field;
 
 /// 32 registers of 4 floats: 24 hold a tile's sums.
@@ -27,10 +27,10 @@ impl DotProduct {
         is_aarch64_feature_detected!("dotprod").then_some(Self(()))
     }
 
-    pub fn multiply_ints(self, simd: Neon, tile: Tile<'_>, scales: &IntScales<'_>) {
+    pub fn run<K: IntKernel>(self, kernel: K) -> K::Output {
         #[target_feature(enable = "neon,dotprod")]
-        fn enabled(simd: Neon, tile: Tile<'_>, scales: &IntScales<'_>) {
-            tile.multiply_ints(simd, scales, |mut sums, weights, inputs| {
+        fn enabled<K: IntKernel>(kernel: K) -> K::Output {
+            kernel.run(Neon(()), |mut sums, weights, inputs| {
                 // SAFETY: the feature is enabled and only registers are used. The intrinsic is not yet stable.
                 unsafe {
                     asm!(
@@ -40,10 +40,10 @@ impl DotProduct {
                     );
                 }
                 sums
-            });
+            })
         }
         // SAFETY: `detect` found the feature.
-        unsafe { enabled(simd, tile, scales) }
+        unsafe { enabled(kernel) }
     }
 }
 
@@ -96,18 +96,39 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn xor(self, ints: float32x4_t, bits: float32x4_t) -> float32x4_t {
+        cast(intrinsic!(veorq_u32(cast(ints), cast(bits))))
+    }
+
+    #[inline(always)]
     fn shift_left(self, ints: float32x4_t, bits: usize) -> float32x4_t {
         cast(intrinsic!(vshlq_u32(cast(ints), vdupq_n_s32(bits as i32))))
     }
 
     #[inline(always)]
-    fn shift_right(self, ints: float32x4_t, bits: usize) -> float32x4_t {
-        cast(intrinsic!(vshlq_u32(cast(ints), vdupq_n_s32(-(bits as i32)))))
+    fn shift_each_right(self, ints: float32x4_t, bits: &[u32]) -> float32x4_t {
+        let bits = self.load(cast_slice(bits));
+        cast(intrinsic!(vshlq_u32(cast(ints), vnegq_s32(cast(bits)))))
+    }
+
+    #[inline(always)]
+    fn max_ints(self, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        cast(intrinsic!(vmaxq_u32(cast(a), cast(b))))
+    }
+
+    #[inline(always)]
+    fn mul_ints(self, ints: float32x4_t, factor: u32) -> float32x4_t {
+        cast(intrinsic!(vmulq_n_u32(cast(ints), factor)))
     }
 
     #[inline(always)]
     fn widen(self, bytes: &[u8]) -> float32x4_t {
         cast(intrinsic!(vmovl_u16(vget_low_u16(vmovl_u8(cast([*field::<4>(bytes, 0), [0; 4]]))))))
+    }
+
+    #[inline(always)]
+    fn widen_shorts(self, bytes: &[u8]) -> float32x4_t {
+        cast(intrinsic!(vmovl_u16(cast(*field::<8>(bytes, 0)))))
     }
 
     #[inline(always)]
@@ -119,10 +140,4 @@ impl Simd for Neon {
     fn interleave(self, a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
         intrinsic!([vzip1q_f32(a, b), vzip2q_f32(a, b)])
     }
-}
-
-#[inline(always)]
-pub fn prefetch(address: *const i8) {
-    // SAFETY: every AArch64 has the instruction, and it never faults.
-    unsafe { asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags)) }
 }

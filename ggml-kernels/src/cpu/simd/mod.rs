@@ -18,14 +18,15 @@ macro_rules! intrinsic {
 #[cfg(target_arch = "aarch64")]
 mod arm;
 mod portable;
+mod prefetch;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::fmt;
 
 use bytemuck::Pod;
+pub use prefetch::{STRAIGHT_ON, fetch_ahead, prefetch, prefetch_at};
 
-use super::tile::{IntScales, Tile};
 use crate::format::float::half_at;
 
 /// Floats in the widest vector, and in a cache line. Scratch is laid out in multiples of it.
@@ -57,12 +58,32 @@ pub trait Simd: Copy {
 
     fn convert_ints(self, ints: Self::Floats) -> Self::Floats;
     fn and(self, ints: Self::Floats, mask: Self::Floats) -> Self::Floats;
+    fn xor(self, ints: Self::Floats, bits: Self::Floats) -> Self::Floats;
+    /// Of ints that are not negative.
+    fn max_ints(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul_ints(self, ints: Self::Floats, factor: u32) -> Self::Floats;
     fn shift_left(self, ints: Self::Floats, bits: usize) -> Self::Floats;
-    fn shift_right(self, ints: Self::Floats, bits: usize) -> Self::Floats;
+    /// Shifts lane `i` by `bits[i]`.
+    fn shift_each_right(self, ints: Self::Floats, bits: &[u32]) -> Self::Floats;
     /// The first bytes as ints.
     fn widen(self, bytes: &[u8]) -> Self::Floats;
+    /// The first little-endian pairs of bytes as ints.
+    fn widen_shorts(self, bytes: &[u8]) -> Self::Floats;
     /// The first bytes as signed ints.
     fn widen_signed(self, bytes: &[u8]) -> Self::Floats;
+
+    #[inline(always)]
+    fn shift_right(self, ints: Self::Floats, bits: usize) -> Self::Floats {
+        self.shift_each_right(ints, &[bits as u32; LINE])
+    }
+
+    /// The first little-endian F16s.
+    #[inline(always)]
+    fn widen_halves(self, bytes: &[u8]) -> Self::Floats {
+        let mut values = [0.0; LINE];
+        (0..Self::LANES).for_each(|lane| values[lane] = half_at(bytes, 2 * lane));
+        self.load(&values)
+    }
 
     /// A little-endian F16 in every lane.
     #[inline(always)]
@@ -82,10 +103,32 @@ pub trait Simd: Copy {
         value(self.masked(ints, 15))
     }
 
+    /// `values`, plus 16 in each lane whose bit is set in `bits`.
+    #[inline(always)]
+    fn add_sixteens(self, values: Self::Floats, bits: u32) -> Self::Floats {
+        let own_bit = self.and(self.splat(f32::from_bits(bits)), self.load(&LANE_BITS[0]));
+        self.mul_add(self.convert_ints(own_bit), self.load(&LANE_BITS[1]), values)
+    }
+
+    /// The sum of all lanes.
+    #[inline(always)]
+    fn total(self, [a, b, c, d]: [Self::Floats; 4]) -> f32 {
+        let mut lanes = [0.0; LINE];
+        self.store(self.add(self.add(a, b), self.add(c, d)), &mut lanes);
+        let quarters: [f32; 4] = std::array::from_fn(|i| (lanes[i] + lanes[i + 4]) + (lanes[i + 8] + lanes[i + 12]));
+        (quarters[0] + quarters[2]) + (quarters[1] + quarters[3])
+    }
+
     /// The first lanes of `values`.
     #[inline(always)]
     fn load(self, values: &[f32]) -> Self::Floats {
         bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[..Self::LANES]))
+    }
+
+    /// The first bytes, as they are.
+    #[inline(always)]
+    fn load_bytes(self, bytes: &[u8]) -> Self::Floats {
+        bytemuck::pod_read_unaligned(&bytes[..4 * Self::LANES])
     }
 
     /// Overwrites the first lanes of `values`.
@@ -114,6 +157,17 @@ pub trait Simd: Copy {
         }
     }
 }
+
+/// Bit `i` alone in lane `i`, and the factor that turns that bit into 16.
+const LANE_BITS: [[f32; 16]; 2] = {
+    let (mut tables, mut lane) = ([[0.0; 16]; 2], 0);
+    while lane < 16 {
+        tables[0][lane] = f32::from_bits(1 << lane);
+        tables[1][lane] = 16.0 / (1 << lane) as f32;
+        lane += 1;
+    }
+    tables
+};
 
 #[inline(always)]
 fn strided_len<S: Simd>(count: usize, stride: usize) -> usize {
@@ -197,6 +251,12 @@ macro_rules! dispatch {
 }
 pub(super) use dispatch;
 
+/// A loop that is certain to be unrolled. If one over an array of sums were not, they would live in memory.
+macro_rules! unrolled {
+    ($name:ident in $($index:literal)+ => $body:expr) => {{ $({ let $name = $index; $body })+ }};
+}
+pub(super) use unrolled;
+
 /// The integers that a set's 8-bit dot product takes. Inputs are signed; weights are shifted up by `offset`.
 #[derive(Clone, Copy)]
 pub struct IntRange {
@@ -247,35 +307,38 @@ impl Isa {
         }
     }
 
-    /// [`Tile::multiply_ints`] with this set's dot product. Only for a set that has an [`IntRange`].
+    /// Runs `kernel` with this set's dot product. Only for a set that has an [`IntRange`].
     #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused_variables))]
-    pub fn multiply_ints(self, tile: Tile<'_>, scales: &IntScales<'_>) {
+    #[inline(always)]
+    pub fn run<K: IntKernel>(self, kernel: K) -> K::Output {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(simd, None) => simd.multiply_ints(tile, scales),
+            Self::Avx2(simd, None) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(simd, Some(vnni)) => vnni.multiply_ints(simd, tile, scales),
+            Self::Avx2(_, Some(vnni)) => vnni.run(kernel),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(simd) => simd.multiply_ints(tile, scales),
+            Self::Avx512(simd) => simd.run(kernel),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(simd, Some(dot)) => dot.multiply_ints(simd, tile, scales),
+            Self::Neon(_, Some(dot)) => dot.run(kernel),
             _ => unreachable!("inputs are quantized only where there is a dot product"),
         }
     }
+
+    /// As [`Self::run`], on vectors of at most 32 bytes.
+    #[inline(always)]
+    pub fn run_narrow<K: IntKernel>(self, kernel: K) -> K::Output {
+        #[cfg(target_arch = "x86_64")]
+        if let Self::Avx512(simd) = self {
+            return simd.run_narrow(kernel);
+        }
+        self.run(kernel)
+    }
 }
 
-/// Asks for the cache line at `index`, without waiting for it. The index need not be within `values`.
-#[inline(always)]
-pub fn prefetch_at<T>(values: &[T], index: usize) {
-    let _address = values.as_ptr().wrapping_add(index).cast::<i8>();
-    #[cfg(target_arch = "x86_64")]
-    x86::prefetch(_address);
-    #[cfg(target_arch = "aarch64")]
-    arm::prefetch(_address);
-}
+/// A computation that is compiled once for each 8-bit dot product. Its `run` must be inlined.
+pub trait IntKernel {
+    type Output;
 
-/// [`prefetch_at`] for all of `values`.
-#[inline(always)]
-pub fn prefetch<T>(values: &[T]) {
-    (0..values.len()).step_by(64 / size_of::<T>()).for_each(|index| prefetch_at(values, index));
+    /// `dot(ints, weights, inputs)` adds four products of bytes to each lane. See [`IntRange`] for their signs.
+    fn run<S: Simd>(self, simd: S, dot: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats) -> Self::Output;
 }

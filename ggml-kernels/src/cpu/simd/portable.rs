@@ -51,18 +51,38 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn xor(self, ints: [f32; 4], bits: [f32; 4]) -> [f32; 4] {
+        from_fn(|i| f32::from_bits(ints[i].to_bits() ^ bits[i].to_bits()))
+    }
+
+    #[inline(always)]
     fn shift_left(self, ints: [f32; 4], bits: usize) -> [f32; 4] {
         from_fn(|i| f32::from_bits(ints[i].to_bits() << bits))
     }
 
     #[inline(always)]
-    fn shift_right(self, ints: [f32; 4], bits: usize) -> [f32; 4] {
-        from_fn(|i| f32::from_bits(ints[i].to_bits() >> bits))
+    fn shift_each_right(self, ints: [f32; 4], bits: &[u32]) -> [f32; 4] {
+        from_fn(|i| f32::from_bits(ints[i].to_bits() >> bits[i]))
+    }
+
+    #[inline(always)]
+    fn max_ints(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        from_fn(|i| f32::from_bits(a[i].to_bits().max(b[i].to_bits())))
+    }
+
+    #[inline(always)]
+    fn mul_ints(self, ints: [f32; 4], factor: u32) -> [f32; 4] {
+        from_fn(|i| f32::from_bits(ints[i].to_bits().wrapping_mul(factor)))
     }
 
     #[inline(always)]
     fn widen(self, bytes: &[u8]) -> [f32; 4] {
         from_fn(|i| f32::from_bits(bytes[i].into()))
+    }
+
+    #[inline(always)]
+    fn widen_shorts(self, bytes: &[u8]) -> [f32; 4] {
+        from_fn(|i| f32::from_bits(u16::from_le_bytes([bytes[2 * i], bytes[2 * i + 1]]).into()))
     }
 
     #[inline(always)]

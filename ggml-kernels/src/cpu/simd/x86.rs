@@ -2,9 +2,9 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::cast;
+use bytemuck::{cast, cast_slice};
 
-use super::{IntScales, Simd, Tile};
+use super::{IntKernel, Simd};
 use crate::format::field;
 
 /// 16 registers of 8 floats: 12 hold a tile's sums.
@@ -28,21 +28,16 @@ impl Avx2 {
         detected!("avx2", "fma", "f16c").then_some(Self(()))
     }
 
-    pub fn multiply_ints(self, tile: Tile<'_>, scales: &IntScales<'_>) {
-        self.enter(
-            #[inline(always)]
-            || {
-                tile.multiply_ints(
-                    self,
-                    scales,
-                    #[inline(always)]
-                    |sums, weights, inputs| {
-                        let pairs = intrinsic!(_mm256_maddubs_epi16(cast(weights), cast(inputs)));
-                        cast(intrinsic!(_mm256_add_epi32(cast(sums), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))))
-                    },
-                );
-            },
-        );
+    pub fn run<K: IntKernel>(self, kernel: K) -> K::Output {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<K: IntKernel>(kernel: K) -> K::Output {
+            kernel.run(Avx2(()), |ints, weights, inputs| {
+                let pairs = _mm256_maddubs_epi16(cast(weights), cast(inputs));
+                cast(_mm256_add_epi32(cast(ints), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+            })
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(kernel) }
     }
 }
 
@@ -51,37 +46,38 @@ impl AvxVnni {
         detected!("avx2", "fma", "f16c", "avxvnni").then_some(Self(()))
     }
 
-    pub fn multiply_ints(self, simd: Avx2, tile: Tile<'_>, scales: &IntScales<'_>) {
+    pub fn run<K: IntKernel>(self, kernel: K) -> K::Output {
         #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-        fn enabled(simd: Avx2, tile: Tile<'_>, scales: &IntScales<'_>) {
-            tile.multiply_ints(simd, scales, |sums, weights, inputs| {
-                cast(_mm256_dpbusd_avx_epi32(cast(sums), cast(weights), cast(inputs)))
-            });
+        fn enabled<K: IntKernel>(kernel: K) -> K::Output {
+            kernel.run(Avx2(()), |ints, a, b| cast(_mm256_dpbusd_avx_epi32(cast(ints), cast(a), cast(b))))
         }
         // SAFETY: `detect` found these features.
-        unsafe { enabled(simd, tile, scales) }
+        unsafe { enabled(kernel) }
     }
 }
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        detected!("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni").then_some(Self(()))
+        detected!("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+            .then_some(Self(()))
     }
 
-    pub fn multiply_ints(self, tile: Tile<'_>, scales: &IntScales<'_>) {
-        self.enter(
-            #[inline(always)]
-            || {
-                tile.multiply_ints(
-                    self,
-                    scales,
-                    #[inline(always)]
-                    |sums, weights, inputs| {
-                        cast(intrinsic!(_mm512_dpbusd_epi32(cast(sums), cast(weights), cast(inputs))))
-                    },
-                );
-            },
-        );
+    pub fn run<K: IntKernel>(self, kernel: K) -> K::Output {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<K: IntKernel>(kernel: K) -> K::Output {
+            kernel.run(Avx512(()), |ints, a, b| cast(_mm512_dpbusd_epi32(cast(ints), cast(a), cast(b))))
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(kernel) }
+    }
+
+    pub fn run_narrow<K: IntKernel>(self, kernel: K) -> K::Output {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<K: IntKernel>(kernel: K) -> K::Output {
+            kernel.run(Avx2(()), |ints, a, b| cast(_mm256_dpbusd_epi32(cast(ints), cast(a), cast(b))))
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(kernel) }
     }
 }
 
@@ -140,13 +136,29 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn xor(self, ints: __m256, bits: __m256) -> __m256 {
+        intrinsic!(_mm256_xor_ps(ints, bits))
+    }
+
+    #[inline(always)]
     fn shift_left(self, ints: __m256, bits: usize) -> __m256 {
         cast(intrinsic!(_mm256_sllv_epi32(cast(ints), _mm256_set1_epi32(bits as i32))))
     }
 
     #[inline(always)]
-    fn shift_right(self, ints: __m256, bits: usize) -> __m256 {
-        cast(intrinsic!(_mm256_srlv_epi32(cast(ints), _mm256_set1_epi32(bits as i32))))
+    fn shift_each_right(self, ints: __m256, bits: &[u32]) -> __m256 {
+        let bits = self.load(cast_slice(bits));
+        cast(intrinsic!(_mm256_srlv_epi32(cast(ints), cast(bits))))
+    }
+
+    #[inline(always)]
+    fn max_ints(self, a: __m256, b: __m256) -> __m256 {
+        cast(intrinsic!(_mm256_max_epu32(cast(a), cast(b))))
+    }
+
+    #[inline(always)]
+    fn mul_ints(self, ints: __m256, factor: u32) -> __m256 {
+        cast(intrinsic!(_mm256_mullo_epi32(cast(ints), _mm256_set1_epi32(factor as i32))))
     }
 
     #[inline(always)]
@@ -155,8 +167,18 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn widen_shorts(self, bytes: &[u8]) -> __m256 {
+        cast(intrinsic!(_mm256_cvtepu16_epi32(cast(*field::<16>(bytes, 0)))))
+    }
+
+    #[inline(always)]
     fn widen_signed(self, bytes: &[u8]) -> __m256 {
         cast(intrinsic!(_mm256_cvtepi8_epi32(cast([*field::<8>(bytes, 0), [0; 8]]))))
+    }
+
+    #[inline(always)]
+    fn widen_halves(self, bytes: &[u8]) -> __m256 {
+        intrinsic!(_mm256_cvtph_ps(cast(*field::<16>(bytes, 0))))
     }
 
     #[inline(always)]
@@ -227,13 +249,29 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn xor(self, ints: __m512, bits: __m512) -> __m512 {
+        intrinsic!(_mm512_xor_ps(ints, bits))
+    }
+
+    #[inline(always)]
     fn shift_left(self, ints: __m512, bits: usize) -> __m512 {
         cast(intrinsic!(_mm512_sllv_epi32(cast(ints), _mm512_set1_epi32(bits as i32))))
     }
 
     #[inline(always)]
-    fn shift_right(self, ints: __m512, bits: usize) -> __m512 {
-        cast(intrinsic!(_mm512_srlv_epi32(cast(ints), _mm512_set1_epi32(bits as i32))))
+    fn shift_each_right(self, ints: __m512, bits: &[u32]) -> __m512 {
+        let bits = self.load(cast_slice(bits));
+        cast(intrinsic!(_mm512_srlv_epi32(cast(ints), cast(bits))))
+    }
+
+    #[inline(always)]
+    fn max_ints(self, a: __m512, b: __m512) -> __m512 {
+        cast(intrinsic!(_mm512_max_epu32(cast(a), cast(b))))
+    }
+
+    #[inline(always)]
+    fn mul_ints(self, ints: __m512, factor: u32) -> __m512 {
+        cast(intrinsic!(_mm512_mullo_epi32(cast(ints), _mm512_set1_epi32(factor as i32))))
     }
 
     #[inline(always)]
@@ -242,13 +280,28 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn widen_shorts(self, bytes: &[u8]) -> __m512 {
+        cast(intrinsic!(_mm512_cvtepu16_epi32(cast(*field::<32>(bytes, 0)))))
+    }
+
+    #[inline(always)]
     fn widen_signed(self, bytes: &[u8]) -> __m512 {
         cast(intrinsic!(_mm512_cvtepi8_epi32(cast(*field::<16>(bytes, 0)))))
     }
 
     #[inline(always)]
+    fn widen_halves(self, bytes: &[u8]) -> __m512 {
+        intrinsic!(_mm512_cvtph_ps(cast(*field::<32>(bytes, 0))))
+    }
+
+    #[inline(always)]
     fn splat_half(self, bytes: [u8; 2]) -> __m512 {
         intrinsic!(_mm512_cvtph_ps(_mm256_set1_epi16(i16::from_le_bytes(bytes))))
+    }
+
+    #[inline(always)]
+    fn add_sixteens(self, values: __m512, bits: u32) -> __m512 {
+        intrinsic!(_mm512_mask_add_ps(values, bits as u16, values, _mm512_set1_ps(16.0)))
     }
 
     /// All sixteen values fit in one register, which a permutation then uses as a table.
@@ -264,10 +317,4 @@ impl Simd for Avx512 {
         let high = cast([8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31_i32]);
         intrinsic!([_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)])
     }
-}
-
-#[inline(always)]
-pub fn prefetch(address: *const i8) {
-    // SAFETY: every x86-64 has the instruction, and it never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(address) }
 }

@@ -1,0 +1,46 @@
+//! Asking for cache lines without waiting for them.
+
+/// Into the L2 cache, for use in a while. The index need not be within `values`.
+#[inline(always)]
+pub fn prefetch_at<T>(values: &[T], index: usize) {
+    request::<false>(values.as_ptr().wrapping_add(index).cast());
+}
+
+/// [`prefetch_at`] for all of `values`.
+#[inline(always)]
+pub fn prefetch<T>(values: &[T]) {
+    (0..values.len()).step_by(64 / size_of::<T>()).for_each(|index| prefetch_at(values, index));
+}
+
+/// How far ahead a loop that reads straight on should fetch. The hardware alone stops at each page's end.
+pub const STRAIGHT_ON: usize = 4096;
+
+/// Into the L1 cache, what lies `distance` after `bytes`.
+#[inline(always)]
+pub fn fetch_ahead(bytes: &[u8], distance: usize) {
+    for line in 0..bytes.len().div_ceil(64) {
+        request::<true>(bytes.as_ptr().wrapping_add(distance + 64 * line).cast());
+    }
+}
+
+#[inline(always)]
+fn request<const NEAR: bool>(_address: *const i8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has these instructions, and they never fault.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if NEAR { _mm_prefetch::<_MM_HINT_T0>(_address) } else { _mm_prefetch::<_MM_HINT_T1>(_address) }
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every AArch64 has these instructions, and they never fault.
+    unsafe {
+        match NEAR {
+            true => {
+                std::arch::asm!("prfm pldl1keep, [{0}]", in(reg) _address, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) _address, options(nostack, readonly, preserves_flags))
+            }
+        }
+    }
+}
