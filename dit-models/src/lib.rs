@@ -35,6 +35,7 @@ mod geometry;
 mod grid;
 mod layers;
 pub mod lora;
+mod sealed;
 pub mod text_encoders;
 pub mod transformers;
 

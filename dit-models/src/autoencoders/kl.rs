@@ -8,6 +8,7 @@ use crate::bound::bind;
 use crate::checkpoint::{Bias, Checkpoint, Cursor, Rule};
 use crate::error::require;
 use crate::geometry::{constant, length, other_side};
+use crate::sealed::Sealed;
 use crate::{Bound, Grid, Result};
 
 const LEVELS: usize = 4;
@@ -112,6 +113,8 @@ impl<B: Backend> KlAutoencoder<B> {
         Ok(output.pixels)
     }
 }
+
+impl<B: Backend> Sealed for KlAutoencoder<B> {}
 
 impl<B: Backend> Autoencoder<B> for KlAutoencoder<B> {
     fn latent_channels(&self) -> usize {

@@ -13,10 +13,13 @@ pub use wan::WanAutoencoder;
 use ggml_kernels::{Backend, Tensor, View};
 
 use crate::error::require;
+use crate::sealed::Sealed;
 use crate::{Grid, Result};
 
 /// One half of a variational autoencoder, with its weights on a backend. Images are channels-last: `[pixels, channels]`.
-pub trait Autoencoder<B: Backend>: Send + Sync {
+///
+/// The trait is sealed, so that it can gain methods.
+pub trait Autoencoder<B: Backend>: Sealed + Send + Sync {
     /// The channels of one latent pixel.
     fn latent_channels(&self) -> usize;
 

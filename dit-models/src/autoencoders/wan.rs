@@ -9,6 +9,7 @@ use super::{Autoencoder, Direction, Frames, LatentStatistics};
 use crate::bound::bind;
 use crate::checkpoint::{Checkpoint, Cursor};
 use crate::error::require;
+use crate::sealed::Sealed;
 use crate::{Bound, Grid, Result};
 
 /// The coarsest levels also resample time.
@@ -92,6 +93,8 @@ impl<B: Backend> Iterator for Run<'_, B> {
         self.next_frame().transpose()
     }
 }
+
+impl<B: Backend> Sealed for WanAutoencoder<B> {}
 
 impl<B: Backend> Autoencoder<B> for WanAutoencoder<B> {
     fn latent_channels(&self) -> usize {

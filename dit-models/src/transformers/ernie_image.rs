@@ -10,6 +10,7 @@ use crate::geometry::{Blocks, constant, other_side, rope_axes};
 use crate::layers::{
     Branch, FeedForward, HeadNorms, Heads, Rotary, SelfAttention, Sequences, Sinusoid, TwoLayers, repeat,
 };
+use crate::sealed::Sealed;
 use crate::{Bound, Result};
 
 /// A 2 × 2 patch of the FLUX.2 VAE's 32 channels.
@@ -84,6 +85,8 @@ impl<B: Backend> ErnieImage<B> {
     }
 }
 
+impl<B: Backend> Sealed for ErnieImage<B> {}
+
 impl<B: Backend> Transformer<B> for ErnieImage<B> {
     fn channels(&self) -> usize {
         CHANNELS
@@ -110,6 +113,8 @@ struct Prepared<'a, B: Backend> {
     backend: &'a B,
     joint: Joint<B>,
 }
+
+impl<B: Backend> Sealed for Prepared<'_, B> {}
 
 impl<B: Backend> Denoiser<B> for Prepared<'_, B> {
     fn velocity(&self, latent: View<'_, B>, sigma: f32) -> Result<Tensor<B>> {

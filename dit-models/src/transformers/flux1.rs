@@ -10,6 +10,7 @@ use crate::checkpoint::{Bias, Checkpoint, Cursor, Rule};
 use crate::error::require;
 use crate::geometry::{Blocks, other_side, rope_axes};
 use crate::layers::{Branch, FeedForward, HeadNorms, Heads, Rotary, RotaryTable, Sinusoid, TwoLayers, repeat};
+use crate::sealed::Sealed;
 use crate::{Bound, Error, Result};
 
 /// A 2 × 2 patch of the FLUX.1 VAE's 16 channels.
@@ -167,6 +168,8 @@ impl<B: Backend> Flux1<B> {
     }
 }
 
+impl<B: Backend> Sealed for Flux1<B> {}
+
 impl<B: Backend> Transformer<B> for Flux1<B> {
     fn channels(&self) -> usize {
         CHANNELS
@@ -207,6 +210,8 @@ struct Prepared<'a, B: Backend> {
     tokens: usize,
     passes: Vec<Pass<B>>,
 }
+
+impl<B: Backend> Sealed for Prepared<'_, B> {}
 
 impl<B: Backend> Denoiser<B> for Prepared<'_, B> {
     fn velocity(&self, latent: View<'_, B>, sigma: f32) -> Result<Tensor<B>> {

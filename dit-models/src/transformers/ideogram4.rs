@@ -12,6 +12,7 @@ use crate::checkpoint::{Checkpoint, Cursor, Rule};
 use crate::error::require;
 use crate::geometry::{constant, length};
 use crate::layers::{Rotary, Sinusoid, TwoLayers, interleave, repeat};
+use crate::sealed::Sealed;
 use crate::{Bound, Result};
 
 /// A 2 × 2 patch of the FLUX.2 VAE's 32 channels.
@@ -113,6 +114,8 @@ impl<B: Backend> Ideogram4<B> {
     }
 }
 
+impl<B: Backend> Sealed for Ideogram4<B> {}
+
 impl<B: Backend> Transformer<B> for Ideogram4<B> {
     fn channels(&self) -> usize {
         CHANNELS
@@ -146,6 +149,8 @@ struct Prepared<'a, B: Backend> {
     backend: &'a B,
     joint: Joint<B>,
 }
+
+impl<B: Backend> Sealed for Prepared<'_, B> {}
 
 impl<B: Backend> Denoiser<B> for Prepared<'_, B> {
     fn velocity(&self, latent: View<'_, B>, sigma: f32) -> Result<Tensor<B>> {

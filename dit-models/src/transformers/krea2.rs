@@ -10,6 +10,7 @@ use crate::geometry::{Blocks, constant, length, rope_axes};
 use crate::layers::{
     Branch, FeedForward, HeadNorms, Heads, Rotary, SelfAttention, Sequences, Sinusoid, TwoLayers, modulation, repeat,
 };
+use crate::sealed::Sealed;
 use crate::{Bound, Result};
 
 /// A 2 × 2 patch of the Qwen-Image VAE's 16 channels.
@@ -146,6 +147,8 @@ impl<B: Backend> Krea2<B> {
     }
 }
 
+impl<B: Backend> Sealed for Krea2<B> {}
+
 impl<B: Backend> Transformer<B> for Krea2<B> {
     fn channels(&self) -> usize {
         CHANNELS
@@ -172,6 +175,8 @@ struct Prepared<'a, B: Backend> {
     backend: &'a B,
     joint: Joint<B>,
 }
+
+impl<B: Backend> Sealed for Prepared<'_, B> {}
 
 impl<B: Backend> Denoiser<B> for Prepared<'_, B> {
     fn velocity(&self, latent: View<'_, B>, sigma: f32) -> Result<Tensor<B>> {

@@ -21,10 +21,11 @@ pub use z_image::ZImage;
 use ggml_kernels::{Backend, Element, Tensor, View};
 
 use crate::error::require;
+use crate::sealed::Sealed;
 use crate::{Grid, Result};
 
-/// A diffusion transformer with its weights on a backend.
-pub trait Transformer<B: Backend>: Send + Sync {
+/// A diffusion transformer with its weights on a backend. The trait is sealed, so that it can gain methods.
+pub trait Transformer<B: Backend>: Sealed + Send + Sync {
     /// The channels of one latent token.
     fn channels(&self) -> usize;
 
@@ -35,8 +36,8 @@ pub trait Transformer<B: Backend>: Send + Sync {
     fn prepare<'a>(&'a self, backend: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>>;
 }
 
-/// A [`Transformer`] that is prepared for one image.
-pub trait Denoiser<B: Backend> {
+/// A [`Transformer`] that is prepared for one image. The trait is sealed.
+pub trait Denoiser<B: Backend>: Sealed {
     /// The derivative of `latent`, `[tokens, channels]`, with respect to `sigma`, which runs from 1 for noise to 0.
     ///
     /// The result is F32, `[prompts · tokens, channels]`: one velocity for each prompt, in their order. Where it pays,

@@ -5,6 +5,7 @@ use ggml_kernels::{Backend, Element, Tensor, View};
 use super::{Conditioning, Denoiser, Transformer};
 use crate::Result;
 use crate::error::require;
+use crate::sealed::Sealed;
 
 /// Two transformers of one latent space, which share the work by prompt or by noise level.
 pub struct Pair<T> {
@@ -31,6 +32,8 @@ impl<T> Pair<T> {
         Self { first: high_noise, second: low_noise, division: Division::BySigma(boundary) }
     }
 }
+
+impl<T> Sealed for Pair<T> {}
 
 impl<B: Backend, T: Transformer<B>> Transformer<B> for Pair<T> {
     fn channels(&self) -> usize {
@@ -63,6 +66,8 @@ struct Prepared<'a, B: Backend> {
     second: Box<dyn Denoiser<B> + 'a>,
     division: Division,
 }
+
+impl<B: Backend> Sealed for Prepared<'_, B> {}
 
 impl<B: Backend> Denoiser<B> for Prepared<'_, B> {
     fn velocity(&self, latent: View<'_, B>, sigma: f32) -> Result<Tensor<B>> {

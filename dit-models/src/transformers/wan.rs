@@ -12,6 +12,7 @@ use crate::geometry::{Blocks, constant, length, other_side};
 use crate::layers::{
     Branch, FeedForward, Heads, Rotary, RotaryTable, Sinusoid, TwoLayers, interleave, modulation, repeat,
 };
+use crate::sealed::Sealed;
 use crate::{Bound, Result};
 
 /// The latent pixels of a token: 1 × 2 × 2.
@@ -116,6 +117,8 @@ impl<B: Backend> Wan<B> {
     }
 }
 
+impl<B: Backend> Sealed for Wan<B> {}
+
 impl<B: Backend> Transformer<B> for Wan<B> {
     fn channels(&self) -> usize {
         self.proj_out.rows()
@@ -148,6 +151,8 @@ struct Prepared<'a, B: Backend> {
     contexts: Vec<Vec<Tensor<B>>>,
     table: RotaryTable<B>,
 }
+
+impl<B: Backend> Sealed for Prepared<'_, B> {}
 
 impl<B: Backend> Denoiser<B> for Prepared<'_, B> {
     fn velocity(&self, latent: View<'_, B>, sigma: f32) -> Result<Tensor<B>> {

@@ -12,6 +12,7 @@ use crate::checkpoint::{Checkpoint, Cursor, Rule};
 use crate::error::require;
 use crate::geometry::{constant, length, rope_axes};
 use crate::layers::{Rotary, Sequences, Sinusoid, TwoLayers, repeat};
+use crate::sealed::Sealed;
 use crate::{Bound, Grid, Result};
 use control::{ControlNet, Steering};
 
@@ -133,6 +134,8 @@ impl<B: Backend> ZImage<B> {
     }
 }
 
+impl<B: Backend> Sealed for ZImage<B> {}
+
 impl<B: Backend> Transformer<B> for ZImage<B> {
     fn channels(&self) -> usize {
         CHANNELS
@@ -176,6 +179,8 @@ struct Prepared<'a, B: Backend> {
     joint: Joint<B>,
     steering: Option<Steering<'a, B>>,
 }
+
+impl<B: Backend> Sealed for Prepared<'_, B> {}
 
 impl<B: Backend> Denoiser<B> for Prepared<'_, B> {
     fn velocity(&self, latent: View<'_, B>, sigma: f32) -> Result<Tensor<B>> {
