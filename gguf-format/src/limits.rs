@@ -1,4 +1,6 @@
 //! What a file may declare. Each limit is well above any published model, and is checked before allocating.
+//!
+//! A later release may raise them.
 
 /// Bytes before the tensor data. A vocabulary of 131,072 tokens with its merges takes about 8 MB.
 pub const HEADER_BYTES: u64 = 80 << 20;

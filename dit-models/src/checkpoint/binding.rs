@@ -40,6 +40,7 @@ impl Checkpoint {
     ///
     /// # Errors
     /// [`Error::Mismatch`] with all missing, misshapen and unclaimed tensors.
+    #[doc(hidden)]
     pub fn verify<M, E: From<Error>>(
         &self,
         build: impl FnOnce(&Cursor<DryRun>) -> Result<M, E>,

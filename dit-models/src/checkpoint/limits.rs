@@ -1,4 +1,6 @@
 //! What a checkpoint may declare, beyond [`gguf_format::limits`]. Each is well above any published model.
+//!
+//! A later release may raise them.
 
 /// Bytes in a safetensors header, as that format's own reader allows.
 pub const SAFETENSORS_HEADER_BYTES: u64 = 100_000_000;

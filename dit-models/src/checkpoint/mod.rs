@@ -1,20 +1,16 @@
-//! GGUF and safetensors files behind one view of named tensors, and the strict binding of a model to it.
+//! GGUF and safetensors files behind one view of named tensors.
 //!
-//! Every dialect ends here: shards, prefixes, recorded and lost shapes, fp8 scales, and (through a family's table of
-//! [`Rule`]s) other names, fused matrices and permuted rows. A model asks a [`Cursor`] for each weight by its
-//! canonical name and shape, and never sees a storage type.
+//! Every dialect ends here: shards, prefixes, recorded and lost shapes, and fp8 scales. A model's `bind` adds its
+//! family's other names, fused matrices and permuted rows, and asks for each weight by its canonical name and shape.
 //!
 //! ```
-//! use dit_models::checkpoint::{Checkpoint, Cursor, Result};
-//! use ggml_kernels::{Backend, DryRun, Format, Matrix, Role};
+//! use dit_models::checkpoint::Checkpoint;
+//! use dit_models::ggml_kernels::Format;
 //!
-//! fn projection<B: Backend>(weights: &Cursor<B>) -> Result<Matrix<B>> {
-//!     weights.matrix("proj", [8, 256], Role::Block)
-//! }
-//!
+//! // With a real file: `Checkpoint::open("model.gguf")?`.
 //! let file = Checkpoint::from_shapes("example", [("diffusion_model.proj.weight", vec![8, 256], Format::Q4_K)]);
-//! let (matrix, _) = file.verify(projection)?.bind(&DryRun::cuda(), projection)?;
-//! assert_eq!(matrix.rows(), 8);
+//! assert_eq!(file.dims("proj.weight")?, [8, 256]);
+//! assert_eq!(file.packed("proj.weight")?.format(), Format::Q4_K);
 //! # Ok::<(), dit_models::checkpoint::Error>(())
 //! ```
 
@@ -44,15 +40,16 @@ use ggml_kernels::{Format, SharedBytes};
 use gguf_format::{Metadata, TensorType, printable};
 use serde_json::Value;
 
-pub use binding::{Binding, Verified};
-pub use cursor::{Bias, Cursor};
+pub use binding::Binding;
 pub use entry::Entry;
 pub(crate) use error::listed;
 pub use error::{Error, Mismatch, Result};
-pub use layout::Rule;
 use stored::StoredFile;
 pub use stored::StoredTensor;
 pub use views::Part;
+// What a model is written with. Only the tests and the fuzz targets use these from outside.
+#[doc(hidden)]
+pub use {binding::Verified, cursor::Bias, cursor::Cursor, layout::Rule};
 
 /// What holds the tensors. It is decided by content, never by extension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +74,7 @@ impl fmt::Display for Container {
 }
 
 /// The settings of a diffusers pipeline folder.
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PipelineConfig {
@@ -118,6 +116,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// The metadata key under which a GGUF that was made from a folder carries that folder's `config.json`.
+    #[doc(hidden)]
     pub const CONFIG_KEY: &str = "ggdit.config";
 
     /// Maps a GGUF or safetensors file with its other shards, a shard index, or a folder. No weight is read.
@@ -133,7 +132,7 @@ impl Checkpoint {
         Ok(Self::new(Source::new(name.into(), StoredFile::whole(name, bytes)?)))
     }
 
-    /// The header at the start of a file of `file_len` bytes. It can be verified, and bound to the dry-run backend.
+    /// The header at the start of a file of `file_len` bytes. A model can be bound from it on the dry-run backend.
     ///
     /// # Errors
     /// [`Error::Incomplete`] if `prefix` ends inside the header.
@@ -142,6 +141,8 @@ impl Checkpoint {
     }
 
     /// A GGUF header of these names, shapes and formats, with no metadata and no data.
+    ///
+    /// Unlike a file's, the shapes are not checked: each tensor's size in bytes must fit in a `usize`.
     pub fn from_shapes<N: Into<String>>(
         name: &str,
         tensors: impl IntoIterator<Item = (N, Vec<usize>, Format)>,
@@ -215,11 +216,13 @@ impl Checkpoint {
     }
 
     /// The folder's `config.json`, or the one under [`Self::CONFIG_KEY`].
+    #[doc(hidden)]
     pub fn config(&self) -> Option<&Value> {
         self.source.config.as_ref()
     }
 
     /// The settings of the diffusers pipeline folder, if one was opened.
+    #[doc(hidden)]
     pub fn pipeline_config(&self) -> Option<&PipelineConfig> {
         self.source.pipeline.as_ref()
     }
@@ -229,12 +232,13 @@ impl Checkpoint {
         &self.source.file.tensors
     }
 
-    /// What was odd about the file, in lines that name it. [`Verified::warnings`] includes these.
+    /// What was odd about the file, in lines that name it. [`Bound::warnings`](crate::Bound::warnings) includes these.
     pub fn warnings(&self) -> &[String] {
         &self.source.warnings
     }
 
     /// An error that names this file, for a problem that the caller has found.
+    #[doc(hidden)]
     pub fn invalid(&self, problem: impl fmt::Display) -> Error {
         Error::invalid(self.name(), problem)
     }

@@ -90,6 +90,7 @@ impl Checkpoint {
     ///
     /// # Errors
     /// If two keys stand for one weight, or the file's weights are packed in a way that cannot be read.
+    #[doc(hidden)]
     pub fn with_layout(&self, layout: &[Rule]) -> Result<Self> {
         let mut entries: Vec<_> = self.tensors().cloned().collect();
         for rule in layout {
