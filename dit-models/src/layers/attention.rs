@@ -6,6 +6,9 @@ use super::{Branch, RotaryTable};
 use crate::Result;
 use crate::checkpoint::{Checkpoint, Cursor};
 
+/// Tables are sized by a head before any tensor is checked. The widest published head has 256 channels.
+const MAX_HEAD: usize = 1024;
+
 /// The widths of an attention layer.
 #[derive(Clone, Copy)]
 pub(crate) struct Heads {
@@ -18,7 +21,11 @@ pub(crate) struct Heads {
 
 impl Heads {
     pub fn new(checkpoint: &Checkpoint, size: usize, queries: usize, keys: usize) -> Result<Self> {
-        if size > 0 && keys > 0 && keys.is_multiple_of(size) && queries.is_multiple_of(keys) {
+        if !(2..=MAX_HEAD).contains(&size) || !size.is_multiple_of(2) {
+            let problem = format!("its heads have {size} channels, not an even number from 2 to {MAX_HEAD}");
+            return Err(checkpoint.invalid(format!("{problem}; use another build of the model")).into());
+        }
+        if keys > 0 && keys.is_multiple_of(size) && queries.is_multiple_of(keys) {
             return Ok(Self { size, queries, keys });
         }
         let problem = format!("{queries} query and {keys} key channels do not split into heads of {size}");

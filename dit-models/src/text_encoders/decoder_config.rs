@@ -109,7 +109,7 @@ pub(super) fn head_size(file: &Checkpoint) -> Result<usize> {
 fn setting(file: &Checkpoint, gguf_key: &str, config_key: &str, published: f64) -> Result<f64> {
     let metadata = file.metadata();
     let gguf_key = format!("{}.{gguf_key}", metadata.str("general.architecture").unwrap_or_default());
-    if let Some(value) = metadata.float(&gguf_key).or(metadata.uint(&gguf_key).map(|value| value as f64)) {
+    if let Some(value) = metadata.float(&gguf_key) {
         return positive(file, config_key, value);
     }
     let from_config = file.config().and_then(|config| {

@@ -5,7 +5,7 @@ use ggml_kernels::{Activation, Backend, Element, Linear, Matrix, Norm, Pairing, 
 use super::joint::Joint;
 use super::{Conditioning, Denoiser, Transformer, latent_tokens};
 use crate::bound::bind;
-use crate::checkpoint::{Bias, Checkpoint, Cursor, Rule};
+use crate::checkpoint::{Bias, Checkpoint, Cursor, Rule, limits};
 use crate::geometry::{Blocks, constant, length, rope_axes};
 use crate::layers::{
     Branch, FeedForward, HeadNorms, Heads, Rotary, SelfAttention, Sequences, Sinusoid, TwoLayers, modulation, repeat,
@@ -90,11 +90,16 @@ impl Config {
         let main = BlockConfig::read(file, "transformer_blocks")?;
         let unit = main.heads.size / 16;
         let axes = rope_axes(file, "axes_dims_rope", [4 * unit, 6 * unit, 6 * unit], main.heads.size)?;
+        let taps = length(file, "text_fusion.projector.weight").unwrap_or(PUBLISHED_TAPS);
+        if taps > limits::LAYERS {
+            let problem = format!("its projector fuses {taps} layers, over the limit of {}", limits::LAYERS);
+            return Err(file.invalid(problem).into());
+        }
         Ok(Self {
             main,
             layers: file.count("transformer_blocks"),
             text: BlockConfig::read(file, "text_fusion.layerwise_blocks")?,
-            taps: length(file, "text_fusion.projector.weight").unwrap_or(PUBLISHED_TAPS),
+            taps,
             layerwise_blocks: file.count("text_fusion.layerwise_blocks"),
             refiner_blocks: file.count("text_fusion.refiner_blocks").max(1),
             rotary: Rotary::axial(constant(file, "rope_theta", 1000.0)?, axes, Pairing::Adjacent),

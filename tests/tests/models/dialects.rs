@@ -311,6 +311,26 @@ fn an_encoder_takes_its_constants_from_its_metadata_and_reads_no_unused_layer() 
 }
 
 #[test]
+fn a_head_or_a_projector_of_an_impossible_size_is_refused() {
+    let mut file = encoder("ernie-image");
+    for size in [1u32, 1 << 20] {
+        file.metadata.insert("mistral3.attention.key_length", size);
+        let message = text_encoder("ernie-image", &file.open(), &DryRun::cpu()).err().expect("it loaded").to_string();
+        assert!(message.contains(&format!("heads have {size} channels")), "{message}");
+    }
+    let narrow = model("ideogram-4").with_each(|tensor| {
+        if tensor.name.contains("attention.norm_") {
+            *tensor = Stored::new(&tensor.name, &[1], F32, &[1.0]);
+        }
+    });
+    assert_refused("ideogram-4", &narrow, &["heads have 1 channels"]);
+
+    let name = "txtfusion.projector.weight";
+    let deep = model("krea-2").with(name, |projector| *projector = Stored::new(name, &[1, 2048], F32, &[0.0; 2048]));
+    assert_refused("krea-2", &deep, &["fuses 2048 layers"]);
+}
+
+#[test]
 fn inputs_that_do_not_fit_are_errors() {
     let cpu = Cpu::new().unwrap();
     let encoder = text_encoder("z-image", &encoder("z-image").open(), &cpu).unwrap();
