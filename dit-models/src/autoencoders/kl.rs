@@ -13,6 +13,7 @@ use crate::{Bound, Grid, Result};
 
 const LEVELS: usize = 4;
 const GROUPS: usize = 32;
+const FLUX2_CHANNELS: usize = 32;
 const EPS: f32 = 1e-6;
 /// ERNIE-Image's pipeline uses this in place of the config's 1e-4, which is not the trained value.
 const BATCH_NORM_EPS: f32 = 1e-5;
@@ -61,7 +62,8 @@ impl Config {
             Direction::Decode => other_side(file, "decoder.conv_in.weight", 9 * widths[0])?,
             Direction::Encode => length(file, "encoder.conv_out.bias")? / 2,
         };
-        let is_flux2 = ["bn.running_mean", "bn.running_var"].iter().any(|name| file.contains(name));
+        let is_flux2 = latent_channels == FLUX2_CHANNELS
+            || ["bn.running_mean", "bn.running_var"].iter().any(|name| file.contains(name));
         let shift = file.config().and_then(|config| config["shift_factor"].as_f64()).unwrap_or(0.1159);
         let scale = constant(file, "scaling_factor", 0.3611)?;
         Ok(Self {

@@ -96,3 +96,13 @@ fn every_autoencoder_binds_both_halves() {
         }
     }
 }
+
+#[test]
+fn a_flux_2_vae_without_its_batch_norm_is_not_taken_for_flux_1() {
+    let whole = header("vae-flux2.diffusers");
+    let tensors = whole.tensors().filter(|tensor| !tensor.name().starts_with("bn."));
+    let file = Checkpoint::from_shapes("vae", tensors.map(|t| (t.name(), t.shape().into(), t.format().unwrap())));
+    let bound = KlAutoencoder::bind(&file.ignoring_unknown_tensors(true), &DryRun::cpu(), Direction::Decode);
+    let message = bound.err().expect("it loaded").to_string();
+    assert!(message.contains("2 missing tensors: bn.running_var, bn.running_mean"), "{message}");
+}
