@@ -32,6 +32,11 @@ pub trait Transformer<B: Backend>: Sealed + Send + Sync {
     /// The channels of one token of a [`Prompt`].
     fn text_width(&self) -> usize;
 
+    /// Whether it was bound with a ControlNet, and so takes [`Conditioning::control`].
+    fn takes_control(&self) -> bool {
+        false
+    }
+
     /// Computes what every step of an image shares: the projected or refined text, and the rotary tables.
     fn prepare<'a>(&'a self, backend: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>>;
 }
@@ -54,7 +59,7 @@ pub struct Conditioning<'a, B: Backend> {
     pub prompts: Vec<Prompt<'a, B>>,
     /// The guidance scale, for a model that takes it as an input.
     pub guidance: Option<f32>,
-    /// The control image, for a model that was bound with a ControlNet.
+    /// The control image, for a model that was bound with a ControlNet. Any other model refuses it.
     pub control: Option<Control<'a, B>>,
 }
 
@@ -70,7 +75,7 @@ impl<'a, B: Backend> Conditioning<'a, B> {
         Self { prompts, control: self.control.as_ref().map(|control| Control { ..*control }), ..*self }
     }
 
-    /// Applies `embed` to each prompt's tokens, once they are known to fit `model`.
+    /// Applies `embed` to each prompt's tokens, once they and the rest are known to fit `model`.
     fn embed_prompts(
         &self,
         b: &B,
@@ -79,6 +84,7 @@ impl<'a, B: Backend> Conditioning<'a, B> {
     ) -> Result<Vec<Tensor<B>>> {
         require!(self.grid.tokens() > 0, "the latent has no tokens");
         require!(!self.prompts.is_empty(), "the transformer needs at least one prompt");
+        require!(self.control.is_none() || model.takes_control(), "a control image needs a ControlNet");
         let embed = |Prompt { tokens, .. }: &Prompt<B>| {
             let width = model.text_width();
             require!(tokens.rows() > 0, "a prompt has no tokens");

@@ -44,6 +44,10 @@ impl<B: Backend, T: Transformer<B>> Transformer<B> for Pair<T> {
         self.first.text_width()
     }
 
+    fn takes_control(&self) -> bool {
+        self.first.takes_control() && self.second.takes_control()
+    }
+
     fn prepare<'a>(&'a self, b: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>> {
         let prompts = conditioning.prompts.as_slice();
         let (first, second) = match self.division {

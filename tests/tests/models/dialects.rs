@@ -2,7 +2,7 @@
 
 use dit_models::Grid;
 use dit_models::checkpoint::Checkpoint;
-use dit_models::transformers::{Conditioning, Prompt};
+use dit_models::transformers::{Conditioning, Control, Prompt};
 use ggml_kernels::{Cpu, DryRun};
 use gguf_format::Metadata;
 use gguf_format::TensorType::{BF16, F16, F32, Q8_0};
@@ -346,5 +346,18 @@ fn inputs_that_do_not_fit_are_errors() {
         assert!(prepare(Grid::image(2, 2), vec![Prompt::new(&wide)]).is_err());
         let denoiser = prepare(Grid::image(2, 2), vec![Prompt::new(&text)]).unwrap();
         assert!(denoiser.velocity(random(&cpu, 1, model.channels()).view(), 1.0).is_err());
+    }
+}
+
+#[test]
+fn a_control_image_is_refused_without_a_controlnet() {
+    let b = DryRun::cpu();
+    for family in TRANSFORMERS {
+        let model = transformer(family, &model(family).open(), &b).unwrap().model;
+        let (text, latent) = (random(&b, 2, model.text_width()), random(&b, 4, model.channels()));
+        let mut conditioning = Conditioning::new(Grid::image(2, 2), vec![Prompt::new(&text)]);
+        conditioning.control = Some(Control::new(&latent, 1.0));
+        let message = model.prepare(&b, &conditioning).err().expect("it was ignored").to_string();
+        assert!(message.contains("needs a ControlNet"), "{family}: {message}");
     }
 }

@@ -9,7 +9,6 @@ use super::sandwich::{Block, BlockConfig, ModulatedBlock};
 use super::{Conditioning, Denoiser, Transformer, latent_tokens};
 use crate::bound::bind;
 use crate::checkpoint::{Checkpoint, Cursor, Rule};
-use crate::error::require;
 use crate::geometry::{constant, length, rope_axes};
 use crate::layers::{Rotary, Sequences, Sinusoid, TwoLayers, repeat};
 use crate::sealed::Sealed;
@@ -145,6 +144,10 @@ impl<B: Backend> Transformer<B> for ZImage<B> {
         self.cap_embedder.cols()
     }
 
+    fn takes_control(&self) -> bool {
+        self.controlnet.is_some()
+    }
+
     fn prepare<'a>(&'a self, b: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>> {
         let grid = conditioning.grid;
         let (tokens, image_rows) = (grid.tokens(), grid.tokens().next_multiple_of(PAD_MULTIPLE));
@@ -159,7 +162,6 @@ impl<B: Backend> Transformer<B> for ZImage<B> {
         let table = self.rotary.table(b, lengths.iter().flat_map(|&length| image_positions(grid, length)))?;
         let images = Sequences::new(vec![image_rows; lengths.len()], Some(table));
 
-        require!(conditioning.control.is_none() || self.controlnet.is_some(), "a control image needs a ControlNet");
         let control = self.controlnet.as_ref().zip(conditioning.control.as_ref());
         let steering =
             control.map(|(net, control)| net.prepare(b, self, control, [tokens, lengths.len()])).transpose()?;
