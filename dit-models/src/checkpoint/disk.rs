@@ -74,12 +74,16 @@ fn index_of_shard(path: &Path, file: &StoredFile) -> Result<Option<Index>> {
     else {
         return Ok(None);
     };
-    let index = path.with_file_name(format!("{stem}.safetensors.index.json"));
-    if !index.exists() && !rest.starts_with("-of-00001") {
-        let problem = format!("this is one shard; download {stem}.safetensors.index.json into the same folder");
-        return Err(Error::invalid(&shown(path), problem));
-    }
-    Ok(if index.exists() { Index::parse(map(&index)?.as_ref()) } else { None })
+    // The index of `model.fp16-00001-of-00002.safetensors` is `model.safetensors.index.fp16.json`.
+    let plain = format!("{stem}.safetensors.index.json");
+    let of_variant = stem.rsplit_once('.').map(|(stem, variant)| format!("{stem}.safetensors.index.{variant}.json"));
+    let names: Vec<_> = [Some(plain), of_variant].into_iter().flatten().collect();
+    let Some(index) = names.iter().map(|name| path.with_file_name(name)).find(|index| index.exists()) else {
+        let problem = format!("this is one shard; download {} into the same folder", names.join(" or "));
+        return if rest.starts_with("-of-00001") { Ok(None) } else { Err(Error::invalid(&shown(path), problem)) };
+    };
+    let damaged = || Error::invalid(&shown(&index), "this is not an index of shards; download it again");
+    Index::parse(map(&index)?.as_ref()).map(Some).ok_or_else(damaged)
 }
 
 /// The one file, or index, that stands for a folder's weights.

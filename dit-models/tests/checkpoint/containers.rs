@@ -200,6 +200,22 @@ fn sharded_safetensors_open_from_the_index_a_shard_or_the_folder() {
 }
 
 #[test]
+fn a_shard_finds_the_index_of_its_variant_and_names_a_damaged_one() {
+    let folder = Folder::new();
+    let (first, second) = ("model.fp16-00001-of-00002.safetensors", "model.fp16-00002-of-00002.safetensors");
+    folder.write(first, one("a").safetensors_bytes());
+    folder.write(second, one("b").safetensors_bytes());
+    let (name, index) = ("model.safetensors.index.fp16.json", json!({"weight_map": {"a": first, "b": second}}));
+    assert_refused(folder.open(second), name);
+    folder.write(name, &index.to_string()[..30]);
+    assert_refused(folder.open(second), &format!("{name}: this is not an index of shards"));
+    folder.write(name, index.to_string());
+    for name in [second, name, ""] {
+        assert_eq!(folder.open(name).unwrap().tensors().len(), 2);
+    }
+}
+
+#[test]
 fn a_pipeline_folder_gives_its_transformer_and_settings() {
     let folder = Folder::new();
     folder.write("model_index.json", r#"{"is_distilled": true}"#);
