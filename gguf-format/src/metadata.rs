@@ -66,7 +66,7 @@ impl Metadata {
         match self.get("general.alignment") {
             None => Ok(32),
             Some(&Value::U32(n)) if n.is_power_of_two() => check_limit("the alignment", n.into(), limits::ALIGNMENT),
-            Some(other) => Err(Error::BadAlignment(format!("the {} {other:.40}", other.type_name()))),
+            Some(other) => Err(Error::BadAlignment(format!("the {} {:.40}", other.type_name(), other.to_string()))),
         }
     }
 }

@@ -54,6 +54,9 @@ fn bad_alignments() {
     check(key("general.alignment", 4, &0u32.to_le_bytes()), "`general.alignment` is the u32 0;");
     check(key("general.alignment", 4, &24u32.to_le_bytes()), "`general.alignment` is the u32 24;");
     check(key("general.alignment", 8, &string("32")), "`general.alignment` is the string 32;");
+    check(key("general.alignment", 6, &32f32.to_le_bytes()), "`general.alignment` is the f32 32;");
+    let long = array(8, 1, &string("x".repeat(1000)));
+    check(key("general.alignment", 9, &long), &format!("is the array [{};", "x".repeat(39)));
     check(key("general.alignment", 4, &(1u32 << 31).to_le_bytes()), "the alignment is 2147483648");
 }
 
