@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::names::named;
+use crate::names::{file_name, named};
 use crate::{Encoder, Error, Family};
 
 named! {
@@ -52,7 +52,7 @@ pub struct Component {
 /// A model with everything that it needs. A tokenizer is listed only where no encoder embeds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Starter<C = Component> {
+pub struct Starter {
     /// Such as `ernie-image-turbo` or `ernie-image-turbo:q8_0`.
     pub name: String,
     /// Other names that select it.
@@ -67,7 +67,7 @@ pub struct Starter<C = Component> {
     /// One line about it.
     pub description: String,
     /// Its files.
-    pub components: Vec<C>,
+    pub components: Vec<Component>,
 }
 
 /// A set of starters.
@@ -82,7 +82,20 @@ pub struct Catalogue {
 struct Manifest {
     version: u32,
     files: BTreeMap<String, Component>,
-    starters: Vec<Starter<String>>,
+    starters: Vec<Listed>,
+}
+
+/// A [`Starter`] whose components are keys of [`Manifest::files`].
+#[derive(Deserialize)]
+struct Listed {
+    name: String,
+    #[serde(default)]
+    aliases: Vec<String>,
+    family: Family,
+    variant: String,
+    licence: String,
+    description: String,
+    components: Vec<String>,
 }
 
 impl Catalogue {
@@ -98,8 +111,8 @@ impl Catalogue {
         if version != 1 {
             return Err(Error::Catalogue(format!("version {version} needs a later ggdit")));
         }
-        let resolve = |starter: Starter<String>| {
-            let Starter { name, aliases, family, variant, licence, description, components } = starter;
+        files.iter().try_for_each(|(id, file)| file.check(id))?;
+        let resolve = |Listed { name, aliases, family, variant, licence, description, components }| {
             let find =
                 |id| files.get(id).cloned().ok_or_else(|| Error::Catalogue(format!("{name} names no file `{id}`")));
             let components = components.iter().map(find).collect::<Result<_, _>>()?;
@@ -147,24 +160,14 @@ impl Starter {
     /// Checks that its names are fit for paths and URLs, its texts fit to print, and its pins well formed.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), Error> {
-        let require = |holds: bool, what: &str| match holds {
-            true => Ok(()),
-            false => Err(Error::Catalogue(format!("{:.80} has a malformed {what}", self.name))),
-        };
+        let require = |holds, what| require(holds, &self.name, what);
         let is_name =
             |name: &str| name.len() <= 100 && name.splitn(2, ':').all(is_plain) && name == name.to_lowercase();
-        let is_printable = |text: &str| gguf_format::printable(text) == text;
         require(self.names().all(is_name), "name")?;
         require(self.family.variants().any(|variant| variant == self.variant), "variant")?;
         require(is_printable(&self.licence) && is_printable(&self.description), "licence or description")?;
         require(self.components.iter().filter(|file| file.role == Role::Transformer).count() == 1, "list of files")?;
-        self.components.iter().try_for_each(|file| {
-            require(file.repository.split('/').map(is_plain).eq([true, true]), "repository")?;
-            require(file.file.split('/').all(is_plain), "file path")?;
-            require(is_hex(&file.commit, 40), "commit")?;
-            require(file.sha256.as_deref().is_none_or(|hash| is_hex(hash, 64)), "SHA-256")?;
-            require(file.licence.as_deref().is_none_or(is_printable), "licence")
-        })
+        self.components.iter().try_for_each(|file| file.check(&self.name))
     }
 
     fn names(&self) -> impl Iterator<Item = &str> {
@@ -175,8 +178,26 @@ impl Starter {
 impl Component {
     /// The last part of its path.
     pub fn file_name(&self) -> &str {
-        crate::names::file_name(&self.file)
+        file_name(&self.file)
     }
+
+    /// `owner` stands for it in the message.
+    fn check(&self, owner: &str) -> Result<(), Error> {
+        let require = |holds, what| require(holds, owner, what);
+        require(self.repository.split('/').map(is_plain).eq([true, true]), "repository")?;
+        require(self.file.split('/').all(is_plain), "file path")?;
+        require(is_hex(&self.commit, 40), "commit")?;
+        require(self.sha256.as_deref().is_none_or(|hash| is_hex(hash, 64)), "SHA-256")?;
+        require(self.licence.as_deref().is_none_or(is_printable), "licence")
+    }
+}
+
+fn require(holds: bool, owner: &str, what: &str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::Catalogue(format!("{owner:.80} has a malformed {what}"))) }
+}
+
+fn is_printable(text: &str) -> bool {
+    gguf_format::printable(text) == text
 }
 
 /// One part of a path that means the same on every system and in a URL.

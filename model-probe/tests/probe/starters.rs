@@ -1,4 +1,5 @@
 use model_probe::starters::{Catalogue, Role};
+use serde_json::json;
 
 const MANIFEST: &str = include_str!("../../starters.json");
 
@@ -38,6 +39,14 @@ fn a_malformed_manifest_is_refused() {
         let error = Catalogue::parse(&MANIFEST.replace(from, to)).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
     }
+}
+
+#[test]
+fn a_file_that_no_starter_uses_is_checked_too() {
+    let file = json!({"role": "vae", "repository": "a/b", "commit": "0".repeat(40), "file": "../vae.safetensors"});
+    let manifest = json!({"version": 1, "files": {"spare": file}, "starters": []});
+    let error = Catalogue::parse(&manifest.to_string()).unwrap_err().to_string();
+    assert!(error.contains("spare has a malformed file path"), "{error}");
 }
 
 #[test]
