@@ -1,7 +1,7 @@
 //! The fingerprints of text encoders and VAEs.
 
+use crate::file_names::{file_name, words};
 use crate::fingerprint::{Fingerprint, find, len, row_len};
-use crate::names::{file_name, words};
 use crate::{Checkpoint, Encoder, Error, Identity, Kind, Vae};
 
 pub(crate) const FINGERPRINTS: &[Fingerprint] = &[

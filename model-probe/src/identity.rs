@@ -38,7 +38,7 @@ pub struct Identity {
     pub needs: Vec<Need>,
     /// The types of its tensors, the one with the most bytes first.
     pub types: Vec<TypeShare>,
-    /// `general.architecture`, which decides nothing.
+    /// `general.architecture`, which decides nothing but whether a Qwen3 is a Qwen3-VL.
     pub label: Option<String>,
     /// `general.name`. It can tell apart models that have the same shapes.
     pub title: Option<String>,

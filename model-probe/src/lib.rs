@@ -22,6 +22,7 @@ mod adapters;
 mod components;
 mod error;
 mod families;
+mod file_names;
 mod fingerprint;
 mod identity;
 mod names;

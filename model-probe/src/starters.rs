@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::names::{file_name, named};
+use crate::file_names::file_name;
+use crate::names::named;
 use crate::{Encoder, Error, Family};
 
 named! {

@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use crate::names::{file_name, named, words};
+use crate::file_names::{file_name, words};
+use crate::names::named;
 use crate::{Error, Family, Identity, Need};
 
 /// Which of a family's models a transformer is.
