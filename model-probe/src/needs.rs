@@ -12,6 +12,7 @@ use crate::{Checkpoint, Encoder, Error, Half, Identity, Kind, Vae, identify};
 #[non_exhaustive]
 pub enum Need {
     /// A text encoder.
+    #[non_exhaustive]
     TextEncoder {
         /// Its architecture.
         encoder: Encoder,

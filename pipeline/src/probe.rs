@@ -159,7 +159,7 @@ fn estimate(
         None => {
             let text_width = release.bind(&twin.dry_run(), options.precision, 0.0)?.model.text_width();
             let pooled_width = identity.needs.iter().find_map(|need| match *need {
-                Need::TextEncoder { encoder: Encoder::Clip, width } => width,
+                Need::TextEncoder { encoder: Encoder::Clip, width, .. } => width,
                 _ => None,
             });
             let blank = Embedding::blank(lengths.iter().copied().max().unwrap_or(1), text_width, pooled_width);
