@@ -1,4 +1,4 @@
-//! Prints what one 1024² step of a transformer costs on a GPU, from its file's header.
+//! Prints what one 1024² step of ERNIE-Image, Z-Image or Krea-2 costs on a GPU, from its file's header.
 //!
 //! `cargo run -p dit-models --example step_cost -- ernie-image-turbo-Q4_K_M.gguf`
 
@@ -14,8 +14,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         Box::new(ZImage::bind(&checkpoint, &backend)?.model)
     } else if checkpoint.contains_under("txtfusion") || checkpoint.contains_under("text_fusion") {
         Box::new(Krea2::bind(&checkpoint, &backend)?.model)
-    } else {
+    } else if checkpoint.contains_under("layers.0.adaLN_sa_ln") {
         Box::new(ErnieImage::bind(&checkpoint, &backend)?.model)
+    } else {
+        return Err("this example takes an ERNIE-Image, Z-Image or Krea-2 transformer".into());
     };
     let weights = backend.memory().peak;
 
