@@ -3,10 +3,10 @@
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use ggdit::{Device, Event, Image, Options, Picture, Pipeline, Request, Result};
+use ggdit::{Device, Event, Options, Picture, Pipeline, Request, Result};
 use gguf_format::TensorType;
 
-use crate::support::{CPU_DECIBELS, Fixture, golden, psnr};
+use crate::support::{CPU_DECIBELS, Fixture, generate, golden, psnr};
 
 /// The base, and ControlNets of versions 1.0, 2.0 and 2.1.
 fn fixture() -> (Fixture, Vec<PathBuf>) {
@@ -32,10 +32,6 @@ fn request() -> Request {
     (request.steps, request.cfg, request.seed) = (Some(2), Some(2.0), Some(0));
     (request.control_image, request.control_scale) = (picture("control"), Some(0.9));
     request
-}
-
-fn generate(pipeline: &mut Pipeline, request: &Request) -> Image {
-    pipeline.generate(request, |_| ControlFlow::Continue(())).unwrap()
 }
 
 pub fn check_all(device: Device, decibels: f64) {

@@ -7,7 +7,8 @@ use ggml_kernels::Error::{NoDevice, UnsupportedDevice};
 use ggml_kernels::{Backend, Cpu, Cuda, Precision};
 use gguf_format::TensorType::Q8_0;
 
-use crate::support::{Edited, FAMILIES, Fixture, Stored, assert_close, hidden_states, open, velocity};
+use crate::edited::{Edited, Stored};
+use crate::support::{FAMILIES, Fixture, assert_close, hidden_states, open, velocity};
 use crate::{autoencoders, controlnet, editing, lora, pictures};
 
 /// Every activation is rounded to BF16, by up to 2⁻⁸, some dozens of times.

@@ -7,45 +7,19 @@ use ggml_kernels::{Cpu, DryRun};
 use gguf_format::Metadata;
 use gguf_format::TensorType::{BF16, F16, F32, Q8_0};
 
+use crate::edited::{Edited, Stored, assert_refused, model, renamed, run, warnings};
 use crate::support::{
-    Edited, FAMILIES, Fixture, Stored, TRANSFORMERS, assert_close, hidden_states, random, relative_error, text_encoder,
-    transformer, velocity,
+    FAMILIES, Fixture, TRANSFORMERS, assert_close, hidden_states, random, relative_error, text_encoder, transformer,
 };
 
 const PAD_TOKENS: [&str; 2] = ["x_pad_token", "cap_pad_token"];
-
-/// With Q8_0 layers, BF16 refiners and embedders and F32 norms, this is the released layout of Z-Image.
-pub fn model(family: &str) -> Edited {
-    Edited::read(&Fixture::of_type(family, Q8_0).files.transformer)
-}
 
 fn encoder(family: &str) -> Edited {
     Edited::read(&Fixture::of_type(family, Q8_0).files.text_encoders[0])
 }
 
-pub fn run(family: &str, file: &Edited) -> Vec<f32> {
-    velocity(family, &file.open(), &Cpu::new().unwrap())
-}
-
 fn encode(family: &str, file: &Checkpoint) -> Vec<f32> {
     hidden_states(family, file, &Cpu::new().unwrap())
-}
-
-pub fn warnings(family: &str, file: &Checkpoint) -> String {
-    transformer(family, file, &DryRun::cpu()).unwrap().warnings.join("\n")
-}
-
-#[track_caller]
-pub fn assert_refused(family: &str, file: &Edited, causes: &[&str]) {
-    let message = transformer(family, &file.open(), &DryRun::cpu()).err().expect("it loaded").to_string();
-    assert!(message.contains("edited.gguf") && causes.iter().all(|cause| message.contains(cause)), "{message}");
-}
-
-pub fn renamed(file: &Edited, substitutions: &[(&str, &str)]) -> Edited {
-    file.with_each(|tensor| {
-        let name = substitutions.iter().fold(format!("^{}", tensor.name), |name, (from, to)| name.replace(from, to));
-        tensor.name = name.trim_start_matches('^').into();
-    })
 }
 
 #[test]
@@ -171,7 +145,7 @@ fn known_spares_are_passed_over_and_other_tensors_are_refused() {
         let file = spares.iter().fold(model(family), |file, spare| file.plus(spare));
         assert_eq!(warnings(family, &file.open()), "");
     }
-    for family in FAMILIES {
+    for family in TRANSFORMERS {
         let file = model(family).plus("layers.0.lora_A.weight");
         assert_refused(family, &file, &["layers.0.lora_A.weight"]);
         assert!(warnings(family, &file.open().ignoring_unknown_tensors(true)).contains("layers.0.lora_A.weight"));

@@ -5,8 +5,8 @@ use ggml_kernels::{Backend, Cpu, DryRun};
 use gguf_format::Metadata;
 use gguf_format::TensorType::F32;
 
-use crate::dialects::{assert_refused, model, renamed, run, warnings};
-use crate::support::{Edited, Fixture, Stored, open, relative_error};
+use crate::edited::{Edited, Stored, assert_refused, model, renamed, run, warnings};
+use crate::support::{Fixture, open, relative_error};
 
 const WIDTH: usize = 256;
 

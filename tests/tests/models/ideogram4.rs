@@ -4,8 +4,8 @@ use dit_models::transformers::{Ideogram4, Pair};
 use ggml_kernels::{Backend, Cpu, DryRun};
 use gguf_format::TensorType::{F32, Q8_0};
 
-use crate::dialects::{model, run};
-use crate::support::{Edited, Fixture, assert_close, open, step};
+use crate::edited::{Edited, model, run};
+use crate::support::{Fixture, assert_close, open, step};
 
 #[test]
 fn every_weight_may_be_quantized_even_the_norms_and_the_embedding() {

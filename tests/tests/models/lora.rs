@@ -8,8 +8,9 @@ use ggdit::{Device, Lora, Precision, Request};
 use ggml_kernels::{Backend, Cpu, DryRun, Format};
 use gguf_format::TensorType;
 
+use crate::edited::{Edited, Stored};
 use crate::published::header;
-use crate::support::{Edited, Fixture, Stored, TRANSFORMERS, generate, open, relative_error, step, transformer};
+use crate::support::{Fixture, TRANSFORMERS, generate, open, relative_error, step, transformer};
 
 const SCALES: [f32; 2] = [0.8, -1.5];
 

@@ -4,6 +4,7 @@ mod autoencoders;
 mod controlnet;
 mod cuda;
 mod dialects;
+mod edited;
 mod editing;
 mod flux1;
 mod ideogram4;

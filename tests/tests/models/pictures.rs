@@ -1,13 +1,13 @@
 //! From a prompt to a picture, against the PNGs that tests/reference/goldens.py made with diffusers.
 
 use std::collections::BTreeMap;
-use std::ops::ControlFlow;
 
 use ggdit::{Device, Options, Pipeline, Precision, Request};
 use gguf_format::TensorType;
 use serde::Deserialize;
 
-use crate::support::{CPU_DECIBELS, Edited, Fixture, Stored, golden, psnr};
+use crate::edited::{Edited, Stored};
+use crate::support::{CPU_DECIBELS, Fixture, generate, golden, psnr};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,8 +44,7 @@ fn score(name: &str, case: &Case, fixture: &Fixture, device: Device, precision: 
     (request.steps, request.cfg, request.seed) = (Some(case.steps), case.cfg, Some(case.seed));
     (request.guidance, request.frames) = (case.guidance, case.frames);
     assert_eq!(case.preset, case.cfg.is_none());
-    let image = Pipeline::open(&files, &options).unwrap().generate(&request, |_| ControlFlow::Continue(())).unwrap();
-    psnr(&image.pixels, name)
+    psnr(&generate(&mut Pipeline::open(&files, &options).unwrap(), &request).pixels, name)
 }
 
 pub fn check_all(device: Device, precision: Precision, decibels: f64) {

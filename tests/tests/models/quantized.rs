@@ -3,9 +3,9 @@
 use ggml_kernels::{Backend, Cpu, Precision};
 use gguf_format::TensorType::{self, F32, Q4_0, Q4_K, Q5_1, Q8_0};
 
+use crate::edited::Edited;
 use crate::support::{
-    Edited, FAMILIES, Fixture, TRANSFORMERS, assert_close, hidden_states, open, relative_error, step, transformer,
-    velocity,
+    FAMILIES, Fixture, TRANSFORMERS, assert_close, hidden_states, open, relative_error, step, transformer, velocity,
 };
 
 fn matches_its_dense_copy(ty: TensorType) {

@@ -1,4 +1,4 @@
-//! Fixtures, edited copies of them, and one forward pass of each kind of model.
+//! Fixtures, goldens, and one forward pass of each kind of model.
 
 use std::path::{Path, PathBuf};
 
@@ -6,8 +6,8 @@ use dit_models::checkpoint::Checkpoint;
 use dit_models::text_encoders::{Decoder, DecoderKind, Taps};
 use dit_models::transformers::{Conditioning, ErnieImage, Flux1, Ideogram4, Krea2, Prompt, Transformer, Wan, ZImage};
 use dit_models::{Bound, Grid, Result};
-use ggml_kernels::{Backend, Element, Format, Packed, Tensor};
-use gguf_format::{GgufFile, Metadata, TensorType, Writer};
+use ggml_kernels::{Backend, Element, Tensor};
+use gguf_format::TensorType;
 use tempfile::TempDir;
 use xtask::ModelFiles;
 
@@ -74,86 +74,6 @@ pub fn psnr(pixels: &[u8], name: &str) -> f64 {
 
 pub fn open(path: impl AsRef<Path>) -> Checkpoint {
     Checkpoint::open(path).unwrap()
-}
-
-#[derive(Clone)]
-pub struct Stored {
-    pub name: String,
-    pub shape: Vec<usize>,
-    pub ty: TensorType,
-    pub bytes: Vec<u8>,
-}
-
-impl Stored {
-    pub fn new(name: &str, shape: &[usize], ty: TensorType, values: &[f32]) -> Self {
-        let bytes = Format::from_ggml_id(ty.id()).unwrap().encode(values).unwrap();
-        Self { name: name.into(), shape: shape.into(), ty, bytes }
-    }
-
-    pub fn values(&self) -> Vec<f32> {
-        let format = Format::from_ggml_id(self.ty.id()).unwrap();
-        Packed::new(format, 1, self.shape.iter().product(), self.bytes.clone()).unwrap().decode().unwrap()
-    }
-
-    pub fn convert(&mut self, ty: TensorType) {
-        *self = Self::new(&self.name, &self.shape, ty, &self.values());
-    }
-}
-
-/// A GGUF in memory, to be changed as converters and publishers change them.
-#[derive(Clone)]
-pub struct Edited {
-    pub metadata: Metadata,
-    pub tensors: Vec<Stored>,
-}
-
-impl Edited {
-    pub fn read(path: &Path) -> Self {
-        let file = GgufFile::open(path).unwrap();
-        let tensors = file.header().tensors.iter();
-        let tensors = tensors.map(|t| Stored {
-            name: t.name.clone(),
-            shape: t.shape.clone(),
-            ty: t.ty,
-            bytes: file.data(t).into(),
-        });
-        Self { metadata: file.header().metadata.clone(), tensors: tensors.collect() }
-    }
-
-    pub fn with(&self, name: &str, edit: impl FnOnce(&mut Stored)) -> Self {
-        let mut copy = self.clone();
-        edit(copy.tensors.iter_mut().find(|tensor| tensor.name == name).unwrap());
-        copy
-    }
-
-    pub fn with_each(&self, edit: impl FnMut(&mut Stored)) -> Self {
-        let mut copy = self.clone();
-        copy.tensors.iter_mut().for_each(edit);
-        copy
-    }
-
-    pub fn plus(&self, name: &str) -> Self {
-        let mut copy = self.clone();
-        copy.tensors.push(Stored::new(name, &[2, 4], TensorType::F32, &[f32::NAN; 8]));
-        copy
-    }
-
-    pub fn without(&self, prefixes: &[&str]) -> Self {
-        let mut copy = self.clone();
-        copy.tensors.retain(|tensor| !prefixes.iter().any(|prefix| tensor.name.starts_with(prefix)));
-        copy
-    }
-
-    pub fn bytes(&self) -> Vec<u8> {
-        let table = self.tensors.iter().map(|tensor| (tensor.name.clone(), tensor.shape.clone(), tensor.ty));
-        let mut writer = Writer::new(Vec::new(), &self.metadata, table).unwrap();
-        self.tensors.iter().for_each(|tensor| writer.write(&tensor.bytes).unwrap());
-        writer.finish().unwrap()
-    }
-
-    pub fn open(&self) -> Checkpoint {
-        Checkpoint::from_bytes("edited.gguf", self.bytes()).unwrap()
-    }
 }
 
 pub fn transformer<B: Backend>(family: &str, file: &Checkpoint, b: &B) -> Result<Bound<Box<dyn Transformer<B>>, B>> {

@@ -7,7 +7,7 @@ use dit_models::transformers::{Conditioning, Prompt};
 use ggml_kernels::{Backend, Cpu, DryRun, Element, Format, Tensor};
 use gguf_format::TensorType::{BF16, F16, F32};
 
-use crate::dialects::{assert_refused, model, renamed, run};
+use crate::edited::{assert_refused, model, renamed, run};
 use crate::support::{Fixture, assert_close, open, random, transformer};
 
 const PATCH_EMBEDDING: &str = "patch_embedding.weight";
