@@ -8,7 +8,7 @@ use ggml_kernels::{Backend, Cpu, Cuda, Precision};
 use gguf_format::TensorType::Q8_0;
 
 use crate::edited::{Edited, Stored};
-use crate::support::{FAMILIES, Fixture, assert_close, hidden_states, open, velocity};
+use crate::support::{FAMILIES, Fixture, TRANSFORMERS, assert_close, hidden_states, open, velocity};
 use crate::{autoencoders, controlnet, editing, lora, pictures};
 
 /// Every activation is rounded to BF16, by up to 2⁻⁸, some dozens of times.
@@ -28,18 +28,24 @@ fn gpu() -> Option<Cuda> {
 }
 
 #[test]
-fn transformers_and_text_encoders_match_the_cpu() {
+fn text_encoders_match_the_cpu() {
     let Some(gpu) = gpu() else { return };
     let cpu = Cpu::new().unwrap();
     for family in FAMILIES {
         let fixture = Fixture::new(family);
-        let (model, encoder) = (open(&fixture.files.transformer), open(&fixture.files.text_encoders[0]));
-        assert_close(
-            family,
-            &hidden_states(family, &encoder, &gpu),
-            &hidden_states(family, &encoder, &cpu),
-            BF16_ERROR,
-        );
+        let encoder = open(&fixture.files.text_encoders[0]);
+        let expected = hidden_states(family, &encoder, &cpu);
+        assert_close(family, &hidden_states(family, &encoder, &gpu), &expected, BF16_ERROR);
+    }
+}
+
+#[test]
+fn transformers_match_the_cpu_in_both_precisions() {
+    let Some(gpu) = gpu() else { return };
+    let cpu = Cpu::new().unwrap();
+    for family in TRANSFORMERS {
+        let fixture = Fixture::new(family);
+        let model = open(&fixture.files.transformer);
         let expected = velocity(family, &model, &cpu);
         assert_close(family, &velocity(family, &model, &gpu), &expected, BF16_ERROR);
         assert_close(family, &velocity(family, &model, &gpu.with_precision(Precision::Fast)), &expected, FAST_ERROR);
