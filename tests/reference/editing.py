@@ -1,7 +1,8 @@
 """Writes tests/goldens/editing from the files of `cargo xtask fixtures FOLDER --type Q8_0`, with diffusers in float32.
 
-Z-Image has pipelines for image-to-image and inpainting. For the other families, a callback applies the same method to
-the text-to-image pipeline. Masked results get the input's pixels back outside the mask, which diffusers leaves undone.
+Z-Image and FLUX.1 have pipelines for image-to-image and inpainting. For the other families, a callback applies the same
+method to the text-to-image pipeline. Masked results get the input's pixels back outside the mask, which diffusers
+leaves undone.
 """
 
 import argparse
@@ -17,6 +18,8 @@ from diffusers import (
     DPMSolverMultistepScheduler,
     FlowMatchEulerDiscreteScheduler,
     FlowMatchHeunDiscreteScheduler,
+    FluxImg2ImgPipeline,
+    FluxInpaintPipeline,
     ZImageImg2ImgPipeline,
     ZImageInpaintPipeline,
 )
@@ -29,6 +32,11 @@ from case import Case
 GOLDENS = Path(__file__).parent.parent / "goldens" / "editing"
 WIDTH, HEIGHT = 80, 48
 Z_IMAGE_SHIFT = 3.0
+# Without a mask, and with one.
+PIPELINES: dict[str, tuple[Any, Any]] = {
+    "z-image": (ZImageImg2ImgPipeline, ZImageInpaintPipeline),
+    "flux-1": (FluxImg2ImgPipeline, FluxInpaintPipeline),
+}
 
 
 def write_inputs() -> tuple[Image.Image, Image.Image]:
@@ -115,11 +123,12 @@ def generate(fixtures: Path, settings: dict[str, Any], picture: Image.Image, mas
     case = Case(width=WIDTH, height=HEIGHT, **{name: settings[name] for name in ("family", "steps", "cfg", "seed")})
     pipeline, masked = load(case.family, fixtures / case.family), settings.get("masked", False)
     arguments = case.pipeline_arguments() | {"guidance_scale": case.cfg - (case.family != "ernie-image")}
-    if case.family != "z-image":
+    if case.family == "flux-1":
+        arguments |= {"true_cfg_scale": case.cfg, "guidance_scale": case.guidance}
+    if case.family not in PIPELINES:
         arguments["callback_on_step_end"] = inpainting(case, pipeline, picture, mask, settings["strength"])
     elif "strength" in settings:
-        kind: Any = ZImageInpaintPipeline if masked else ZImageImg2ImgPipeline
-        pipeline = kind(**pipeline.components)
+        pipeline = PIPELINES[case.family][masked](**pipeline.components)
         arguments |= {"image": picture, "strength": settings["strength"]} | ({"mask_image": mask} if masked else {})
     else:
         shift = settings.get("shift", Z_IMAGE_SHIFT)
@@ -131,6 +140,8 @@ def generate(fixtures: Path, settings: dict[str, Any], picture: Image.Image, mas
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fixtures", type=Path)
-    folder, inputs = parser.parse_args().fixtures, write_inputs()
+    parser.add_argument("--only", default="", help="a part of the names of the goldens to write")
+    args, inputs = parser.parse_args(), write_inputs()
     for name, settings in json.loads((GOLDENS / "cases.json").read_text()).items():
-        generate(folder, settings, *inputs).save(GOLDENS / f"{name}.png", optimize=True)
+        if args.only in name:
+            generate(args.fixtures, settings, *inputs).save(GOLDENS / f"{name}.png", optimize=True)

@@ -44,7 +44,5 @@ def generate(folder: Path, case: Case, device: str) -> PIL.Image.Image:
         guidance = {"guidance_scale": 4.0, "guidance_scale_2": 3.0} if case.preset else guidance
     vae = vaes.wan(find(folder, VAE))
     pipeline = WanPipeline(tokenizer, encoder, vae, UniPCMultistepScheduler(**flow), **parts).to(device)
-    frames = pipeline(**case.pipeline_arguments(), **guidance, num_frames=case.frames, max_sequence_length=512).frames[
-        0
-    ]
-    return PIL.Image.fromarray((frames.reshape(-1, case.width, 3) * 255).round().astype("uint8"))
+    video = pipeline(**case.pipeline_arguments(), **guidance, num_frames=case.frames, max_sequence_length=512)
+    return PIL.Image.fromarray((video.frames[0].reshape(-1, case.width, 3) * 255).round().astype("uint8"))
