@@ -5,6 +5,7 @@ use ggml_kernels::{Backend, Element, Tensor, View};
 use super::{Conditioning, Denoiser, Transformer};
 use crate::Result;
 use crate::error::require;
+use crate::sealed::Sealed;
 
 /// Two transformers of one latent space, which share the work by prompt or by noise level.
 pub struct Pair<T> {
@@ -32,6 +33,8 @@ impl<T> Pair<T> {
     }
 }
 
+impl<T> Sealed for Pair<T> {}
+
 impl<B: Backend, T: Transformer<B>> Transformer<B> for Pair<T> {
     fn channels(&self) -> usize {
         self.first.channels()
@@ -39,6 +42,10 @@ impl<B: Backend, T: Transformer<B>> Transformer<B> for Pair<T> {
 
     fn text_width(&self) -> usize {
         self.first.text_width()
+    }
+
+    fn takes_control(&self) -> bool {
+        self.first.takes_control() && self.second.takes_control()
     }
 
     fn prepare<'a>(&'a self, b: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>> {
@@ -63,6 +70,8 @@ struct Prepared<'a, B: Backend> {
     second: Box<dyn Denoiser<B> + 'a>,
     division: Division,
 }
+
+impl<B: Backend> Sealed for Prepared<'_, B> {}
 
 impl<B: Backend> Denoiser<B> for Prepared<'_, B> {
     fn velocity(&self, latent: View<'_, B>, sigma: f32) -> Result<Tensor<B>> {

@@ -2,50 +2,24 @@
 
 use dit_models::Grid;
 use dit_models::checkpoint::Checkpoint;
-use dit_models::transformers::{Conditioning, Prompt};
+use dit_models::transformers::{Conditioning, Control, Prompt};
 use ggml_kernels::{Cpu, DryRun};
 use gguf_format::Metadata;
 use gguf_format::TensorType::{BF16, F16, F32, Q8_0};
 
+use crate::edited::{Edited, Stored, assert_refused, model, renamed, run, warnings};
 use crate::support::{
-    Edited, FAMILIES, Fixture, Stored, TRANSFORMERS, assert_close, hidden_states, random, relative_error, text_encoder,
-    transformer, velocity,
+    FAMILIES, Fixture, TRANSFORMERS, assert_close, hidden_states, random, relative_error, text_encoder, transformer,
 };
 
 const PAD_TOKENS: [&str; 2] = ["x_pad_token", "cap_pad_token"];
-
-/// With Q8_0 layers, BF16 refiners and embedders and F32 norms, this is the released layout of Z-Image.
-pub fn model(family: &str) -> Edited {
-    Edited::read(&Fixture::of_type(family, Q8_0).files.transformer)
-}
 
 fn encoder(family: &str) -> Edited {
     Edited::read(&Fixture::of_type(family, Q8_0).files.text_encoders[0])
 }
 
-pub fn run(family: &str, file: &Edited) -> Vec<f32> {
-    velocity(family, &file.open(), &Cpu::new().unwrap())
-}
-
 fn encode(family: &str, file: &Checkpoint) -> Vec<f32> {
     hidden_states(family, file, &Cpu::new().unwrap())
-}
-
-pub fn warnings(family: &str, file: &Checkpoint) -> String {
-    transformer(family, file, &DryRun::cpu()).unwrap().warnings.join("\n")
-}
-
-#[track_caller]
-pub fn assert_refused(family: &str, file: &Edited, causes: &[&str]) {
-    let message = transformer(family, &file.open(), &DryRun::cpu()).err().expect("it loaded").to_string();
-    assert!(message.contains("edited.gguf") && causes.iter().all(|cause| message.contains(cause)), "{message}");
-}
-
-pub fn renamed(file: &Edited, substitutions: &[(&str, &str)]) -> Edited {
-    file.with_each(|tensor| {
-        let name = substitutions.iter().fold(format!("^{}", tensor.name), |name, (from, to)| name.replace(from, to));
-        tensor.name = name.trim_start_matches('^').into();
-    })
 }
 
 #[test]
@@ -171,7 +145,7 @@ fn known_spares_are_passed_over_and_other_tensors_are_refused() {
         let file = spares.iter().fold(model(family), |file, spare| file.plus(spare));
         assert_eq!(warnings(family, &file.open()), "");
     }
-    for family in FAMILIES {
+    for family in TRANSFORMERS {
         let file = model(family).plus("layers.0.lora_A.weight");
         assert_refused(family, &file, &["layers.0.lora_A.weight"]);
         assert!(warnings(family, &file.open().ignoring_unknown_tensors(true)).contains("layers.0.lora_A.weight"));
@@ -311,6 +285,26 @@ fn an_encoder_takes_its_constants_from_its_metadata_and_reads_no_unused_layer() 
 }
 
 #[test]
+fn a_head_or_a_projector_of_an_impossible_size_is_refused() {
+    let mut file = encoder("ernie-image");
+    for size in [1u32, 1 << 20] {
+        file.metadata.insert("mistral3.attention.key_length", size);
+        let message = text_encoder("ernie-image", &file.open(), &DryRun::cpu()).err().expect("it loaded").to_string();
+        assert!(message.contains(&format!("heads have {size} channels")), "{message}");
+    }
+    let narrow = model("ideogram-4").with_each(|tensor| {
+        if tensor.name.contains("attention.norm_") {
+            *tensor = Stored::new(&tensor.name, &[1], F32, &[1.0]);
+        }
+    });
+    assert_refused("ideogram-4", &narrow, &["heads have 1 channels"]);
+
+    let name = "txtfusion.projector.weight";
+    let deep = model("krea-2").with(name, |projector| *projector = Stored::new(name, &[1, 2048], F32, &[0.0; 2048]));
+    assert_refused("krea-2", &deep, &["fuses 2048 layers"]);
+}
+
+#[test]
 fn inputs_that_do_not_fit_are_errors() {
     let cpu = Cpu::new().unwrap();
     let encoder = text_encoder("z-image", &encoder("z-image").open(), &cpu).unwrap();
@@ -326,5 +320,18 @@ fn inputs_that_do_not_fit_are_errors() {
         assert!(prepare(Grid::image(2, 2), vec![Prompt::new(&wide)]).is_err());
         let denoiser = prepare(Grid::image(2, 2), vec![Prompt::new(&text)]).unwrap();
         assert!(denoiser.velocity(random(&cpu, 1, model.channels()).view(), 1.0).is_err());
+    }
+}
+
+#[test]
+fn a_control_image_is_refused_without_a_controlnet() {
+    let b = DryRun::cpu();
+    for family in TRANSFORMERS {
+        let model = transformer(family, &model(family).open(), &b).unwrap().model;
+        let (text, latent) = (random(&b, 2, model.text_width()), random(&b, 4, model.channels()));
+        let mut conditioning = Conditioning::new(Grid::image(2, 2), vec![Prompt::new(&text)]);
+        conditioning.control = Some(Control::new(&latent, 1.0));
+        let message = model.prepare(&b, &conditioning).err().expect("it was ignored").to_string();
+        assert!(message.contains("needs a ControlNet"), "{family}: {message}");
     }
 }

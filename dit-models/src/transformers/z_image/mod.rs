@@ -9,9 +9,9 @@ use super::sandwich::{Block, BlockConfig, ModulatedBlock};
 use super::{Conditioning, Denoiser, Transformer, latent_tokens};
 use crate::bound::bind;
 use crate::checkpoint::{Checkpoint, Cursor, Rule};
-use crate::error::require;
 use crate::geometry::{constant, length, rope_axes};
 use crate::layers::{Rotary, Sequences, Sinusoid, TwoLayers, repeat};
+use crate::sealed::Sealed;
 use crate::{Bound, Grid, Result};
 use control::{ControlNet, Steering};
 
@@ -133,6 +133,8 @@ impl<B: Backend> ZImage<B> {
     }
 }
 
+impl<B: Backend> Sealed for ZImage<B> {}
+
 impl<B: Backend> Transformer<B> for ZImage<B> {
     fn channels(&self) -> usize {
         CHANNELS
@@ -140,6 +142,10 @@ impl<B: Backend> Transformer<B> for ZImage<B> {
 
     fn text_width(&self) -> usize {
         self.cap_embedder.cols()
+    }
+
+    fn takes_control(&self) -> bool {
+        self.controlnet.is_some()
     }
 
     fn prepare<'a>(&'a self, b: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>> {
@@ -156,7 +162,6 @@ impl<B: Backend> Transformer<B> for ZImage<B> {
         let table = self.rotary.table(b, lengths.iter().flat_map(|&length| image_positions(grid, length)))?;
         let images = Sequences::new(vec![image_rows; lengths.len()], Some(table));
 
-        require!(conditioning.control.is_none() || self.controlnet.is_some(), "a control image needs a ControlNet");
         let control = self.controlnet.as_ref().zip(conditioning.control.as_ref());
         let steering =
             control.map(|(net, control)| net.prepare(b, self, control, [tokens, lengths.len()])).transpose()?;
@@ -176,6 +181,8 @@ struct Prepared<'a, B: Backend> {
     joint: Joint<B>,
     steering: Option<Steering<'a, B>>,
 }
+
+impl<B: Backend> Sealed for Prepared<'_, B> {}
 
 impl<B: Backend> Denoiser<B> for Prepared<'_, B> {
     fn velocity(&self, latent: View<'_, B>, sigma: f32) -> Result<Tensor<B>> {
