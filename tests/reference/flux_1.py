@@ -82,11 +82,11 @@ def clip(folder: Path) -> tuple[Any, Any]:
     return build(lambda: CLIPTextModel(config), state), tokenizer
 
 
-def generate(folder: Path, case: Case, device: str) -> Image:
+def transformer(folder: Path) -> Any:
     stored = read(find(folder, MODEL))
     width, text_width = stored["txt_in.weight"].shape
     state = in_diffusers_names(stored, width)
-    transformer = build(
+    return build(
         lambda: FluxTransformer2DModel(
             num_layers=count(stored, "double_blocks"),
             num_single_layers=count(stored, "single_blocks"),
@@ -97,7 +97,10 @@ def generate(folder: Path, case: Case, device: str) -> Image:
         ),
         state,
     )
+
+
+def generate(folder: Path, case: Case, device: str) -> Image:
     scheduler = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
     encoders = (*clip(folder), *t5.load(find(folder, TEXT_ENCODERS[1]), multilingual=False))
-    pipeline = FluxPipeline(scheduler, vaes.flux1(folder / VAE), *encoders, transformer).to(device)
+    pipeline = FluxPipeline(scheduler, vaes.flux1(folder / VAE), *encoders, transformer(folder)).to(device)
     return pipeline(**case.pipeline_arguments(), true_cfg_scale=case.cfg, guidance_scale=case.guidance).images[0]
