@@ -149,7 +149,7 @@ impl<B: Backend> Tensor<B> {
         self.view_mut().slice_cols(range)
     }
 
-    /// The columns in `N` equal ranges, as `torch.chunk` gives them.
+    /// The columns in `N` equal ranges. It panics if they do not divide.
     pub fn chunks<const N: usize>(&self) -> [View<'_, B>; N] {
         self.view().chunks()
     }
@@ -166,8 +166,9 @@ impl<B: Backend> View<'_, B> {
         Self { layout: self.layout.slice_cols(range), ..self }
     }
 
-    /// The columns in `N` equal ranges, as `torch.chunk` gives them.
+    /// The columns in `N` equal ranges. It panics if they do not divide.
     pub fn chunks<const N: usize>(self) -> [Self; N] {
+        assert!(self.cols().is_multiple_of(N), "{self:?} has no {N} equal ranges of columns");
         let width = self.cols() / N;
         std::array::from_fn(|i| self.slice_cols(i * width..(i + 1) * width))
     }

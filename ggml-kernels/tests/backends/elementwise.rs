@@ -1,4 +1,4 @@
-use ggml_kernels::{Activation, Backend, Element, Format};
+use ggml_kernels::{Activation, Backend, DryRun, Element, Format};
 
 use crate::grid::{ACTIVATIONS, Grid, Random};
 use crate::subject::Subject;
@@ -79,4 +79,10 @@ fn empty_tensors<B: Backend>(subject: &Subject<B>) {
         assert!(backend.download(empty).unwrap().is_empty());
         assert!(backend.download(&backend.activate(empty, Activation::Silu).unwrap()).unwrap().is_empty());
     }
+}
+
+#[test]
+#[should_panic = "[2, 8] F32 has no 3 equal ranges"]
+fn chunks_drop_no_column() {
+    DryRun::cpu().empty(2, 8, Element::F32).unwrap().chunks::<3>();
 }
