@@ -44,6 +44,8 @@ const HEADROOM: u64 = 256 << 20;
 const KEPT_SPARE: u64 = 1536 << 20;
 
 /// An NVIDIA GPU of compute capability 8.0 or later. It needs a driver of release 550 or later, and no toolkit.
+///
+/// Any thread may use it. Using or dropping it, or what it made, leaves the GPU's primary context current on that thread.
 #[derive(Clone)]
 pub struct Cuda {
     device: Arc<Device>,
@@ -198,7 +200,9 @@ impl Kernels for Cuda {
     }
 
     fn load_taps(&self, window: &Window, values: &dyn Fn() -> Result<Vec<f32>>) -> Result<Allocation> {
-        self.enter()?.upload_operand(&values()?, window.side * window.side, window.inputs)
+        // While rayon works on the values, this thread may run a task that enters another GPU.
+        let values = values()?;
+        self.enter()?.upload_operand(&values, window.side * window.side, window.inputs)
     }
 
     fn wait(&self) -> Result<()> {
