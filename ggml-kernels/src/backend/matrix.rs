@@ -10,7 +10,7 @@ use super::{Backend, Tensor};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
-    /// Decoded weights times unrounded activations, as in a dense model.
+    /// Decoded weights times the activations as they are, as in a dense model.
     #[default]
     Exact,
     /// 8-bit integer arithmetic, which adds about 1% of error to each product.
@@ -31,7 +31,7 @@ pub enum Role {
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub precision: Precision,
-    streamed_share: f64,
+    pub streamed_share: f64,
     /// The bytes of the block matrices so far: all of them, and the streamed ones.
     tally: Arc<[AtomicU64; 2]>,
 }

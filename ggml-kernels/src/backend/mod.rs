@@ -20,6 +20,7 @@ use crate::error::require;
 use crate::{DryRun, Memory, Packed, Result};
 use adapter::Update;
 use kernels::{ConvPass, Kernels, Map, Operations};
+use matrix::Policy;
 use tensor::Layout;
 
 /// A device that can run a diffusion model. It is a cheap handle: clones share the device.
@@ -42,9 +43,11 @@ pub trait Backend: Kernels + Operations<Self> {
         handle
     }
 
-    /// A backend that computes nothing, and counts what this one would allocate.
+    /// A backend that computes nothing, and counts from zero what this one would allocate with its precision and
+    /// streaming.
     fn dry_run(&self) -> DryRun {
-        DryRun::with_footprint(self.footprint()).with_precision(self.policy().precision)
+        let Policy { precision, streamed_share, .. } = *self.policy();
+        DryRun::with_footprint(self.footprint()).with_precision(precision).with_streaming(streamed_share)
     }
 
     /// The bytes that this backend and its clones hold.

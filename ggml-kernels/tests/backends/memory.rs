@@ -57,9 +57,10 @@ fn peak<B: Backend>(backend: &B, tokens: usize) -> u64 {
 }
 
 fn the_dry_run_knows_the_peak<B: Backend>(subject: &Subject<B>) {
-    for (tokens, precision) in [(2, Precision::Exact), (70, Precision::Exact), (70, Precision::Fast)] {
-        let backend = subject.backend.with_precision(precision);
-        assert_eq!(peak(&backend.dry_run(), tokens), peak(&backend, tokens), "{}, {precision:?}", subject.name);
+    use Precision::{Exact, Fast};
+    for case @ (tokens, precision, streamed) in [(2, Exact, 0.0), (70, Exact, 0.0), (70, Fast, 0.0), (70, Fast, 0.5)] {
+        let backend = subject.backend.with_precision(precision).with_streaming(streamed);
+        assert_eq!(peak(&backend.dry_run(), tokens), peak(&backend, tokens), "{}, {case:?}", subject.name);
     }
 }
 
