@@ -226,7 +226,7 @@ impl Footprint for CudaFootprint {
                     + staged(height * width * window.spread * window.spread, window.outputs)
                     + staged_vectors(1, window.outputs)
             }
-            Work::GroupNorm { pixels, channels, .. } => group_norm_bytes(channels) + 2 * staged(pixels, channels),
+            Work::GroupNorm { pixels, channels } => group_norm_bytes(channels) + 2 * staged(pixels, channels),
         };
         Scratch { passing: passing as u64, kept: [0; 2] }
     }

@@ -1,5 +1,6 @@
 //! A backend of shapes without data.
 
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -71,6 +72,12 @@ impl DryRun {
         }
         drop(self.ledger.meter.charge(scratch.passing));
         Ok(())
+    }
+}
+
+impl fmt::Debug for DryRun {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("DryRun")
     }
 }
 
@@ -181,15 +188,12 @@ impl Operations<Self> for DryRun {
 
     fn run_attention(
         &self,
-        [q, k, _]: [View<'_, Self>; 3],
+        [q, ..]: [View<'_, Self>; 3],
         attention: &Attention<'_, Self>,
         _: ViewMut<'_, Self>,
     ) -> Result<()> {
-        let head_size = attention.head_size;
         let scores: usize = attention.sequences.iter().map(|(queries, keys)| queries * keys).sum();
-        let (heads, key_heads) = (q.cols() / head_size, k.cols() / head_size);
-        let work = Work::Attention { queries: q.rows(), keys: k.rows(), heads, key_heads, head_size };
-        self.count(work, scores.saturating_mul(2 * q.cols()))
+        self.count(Work::Attention { head_size: attention.head_size }, scores.saturating_mul(2 * q.cols()))
     }
 
     fn run_conv(&self, _: View<'_, Self>, pass: ConvPass<'_, Self>, _: Output<'_, Self>) -> Result<()> {
@@ -198,7 +202,7 @@ impl Operations<Self> for DryRun {
         self.count(Work::Conv { size, window }, (height * width).saturating_mul(window.outputs * window.depth()))
     }
 
-    fn run_group_norm(&self, x: View<'_, Self>, norm: GroupNorm<'_, Self>, _: ViewMut<'_, Self>) -> Result<()> {
-        self.count(Work::GroupNorm { pixels: x.rows(), channels: x.cols(), groups: norm.groups }, 0)
+    fn run_group_norm(&self, x: View<'_, Self>, _: GroupNorm<'_, Self>, _: ViewMut<'_, Self>) -> Result<()> {
+        self.count(Work::GroupNorm { pixels: x.rows(), channels: x.cols() }, 0)
     }
 }

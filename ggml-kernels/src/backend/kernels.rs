@@ -12,8 +12,9 @@ use super::{
 use crate::memory::Meter;
 use crate::{Packed, Result};
 
-/// The private half of [`Backend`], which also seals it.
-pub trait Kernels: Clone + Send + Sync + 'static {
+/// The private half of [`Backend`], which also seals it. Were it `pub`, a bound on `Backend` would let any crate call
+/// these methods, past the checks, even though it cannot name the trait.
+pub(crate) trait Kernels: Clone + Send + Sync + 'static {
     /// A tensor's memory.
     type Buffer: Send + Sync;
     /// A matrix's packed parts, and its adapters.
@@ -48,7 +49,7 @@ pub trait Kernels: Clone + Send + Sync + 'static {
 }
 
 /// The operations proper. They are apart from [`Kernels`] only because their operands are generic over a [`Backend`].
-pub trait Operations<B: Backend> {
+pub(crate) trait Operations<B: Backend> {
     fn start_transfer(&self, x: View<'_, B>) -> Result<B::Transfer>;
     fn run_map(&self, map: Map<'_, B>, out: ViewMut<'_, B>) -> Result<()>;
     /// The output has the input's element type. An F32 input is always multiplied exactly.
@@ -94,9 +95,9 @@ pub trait Footprint: Send + Sync {
 pub enum Work<'a> {
     Decode { rows: &'a Packed },
     Linear(LinearWork<'a>),
-    Attention { queries: usize, keys: usize, heads: usize, key_heads: usize, head_size: usize },
+    Attention { head_size: usize },
     Conv { size: Size, window: &'a Window },
-    GroupNorm { pixels: usize, channels: usize, groups: usize },
+    GroupNorm { pixels: usize, channels: usize },
 }
 
 #[derive(Clone, Copy)]

@@ -25,9 +25,18 @@ use tensor::Layout;
 
 /// A device that can run a diffusion model. It is a cheap handle: clones share the device.
 ///
-/// Operations run in the order they are called, and may return before the device has done them. Only a download or
-/// [`Self::synchronize`] waits. The trait is sealed, so that it can gain operations.
-pub trait Backend: Kernels + Operations<Self> {
+/// Operations run in the order they are called, and may return before the device has done them: a download or
+/// [`Self::synchronize`] waits. Operands must come from this backend or from a clone of it.
+///
+/// The trait is sealed, so that it can gain operations, and its supertraits' methods are private:
+///
+/// ```compile_fail,E0624
+/// fn unchecked(backend: &impl ggml_kernels::Backend) {
+///     backend.wait();
+/// }
+/// ```
+#[expect(private_bounds, reason = "that is the seal")]
+pub trait Backend: Clone + Send + Sync + 'static + Kernels + Operations<Self> {
     /// A handle through which [`Role::Block`] matrices are made with `precision`.
     fn with_precision(&self, precision: Precision) -> Self {
         let mut handle = self.clone();
@@ -298,6 +307,7 @@ pub trait Backend: Kernels + Operations<Self> {
 }
 
 /// Values on their way from the device. See [`Backend::start_download`].
+#[must_use]
 pub struct Download<B: Backend> {
     backend: B,
     transfer: B::Transfer,
