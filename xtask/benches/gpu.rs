@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use ggml_kernels::Cuda;
-use xtask::bench::kernels;
+use xtask::bench::{Workload, kernels};
 
 fn main() {
     let gpu = match Cuda::new(0) {
@@ -15,8 +15,10 @@ fn main() {
     let mut criterion = brief.measurement_time(Duration::from_secs(1)).configure_from_args();
     let mut group = criterion.benchmark_group("cuda");
     group.sampling_mode(SamplingMode::Flat);
-    for (name, make) in kernels::cublas_recipes().into_iter().chain(kernels::recipes(&gpu)) {
-        let mut case = make().unwrap_or_else(|error| panic!("{name}: {error}"));
+    let workload = Workload::PUBLISHED;
+    for recipe in kernels::cublas_recipes(workload).into_iter().chain(kernels::recipes(workload, &gpu)) {
+        let name = recipe.name();
+        let mut case = recipe.prepare().unwrap_or_else(|error| panic!("{name}: {error}"));
         group.throughput(Throughput::Elements(case.operations as u64)).bench_function(name, |bencher| {
             bencher.iter_custom(|times| {
                 let start = Instant::now();

@@ -1,58 +1,98 @@
-"""Times diffusers and PyTorch's attention on the files and inputs of `cargo xtask bench`.
+"""Times PyTorch's kernels and diffusers on the files and inputs of `cargo xtask bench`.
 
-Usage: diffusers_peer.py TRANSFORMER.gguf VAE.safetensors FOLDER SIGMA
+Usage: diffusers_peer.py JOB.json
 
-It prints one JSON object for each measurement, and leaves the step's and the VAE's results in FOLDER as references.
+It prints one JSON object for each measurement, and leaves the step's and the VAE's results beside the job as references.
+A measurement that fails does not stop the others. The kernels need only torch, so diffusers is imported late.
 """
 
+import gc
+import itertools
 import json
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
-from diffusers import AutoencoderKLFlux2, ErnieImageTransformer2DModel
-from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter, dequantize_gguf_tensor
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-TOKENS, WIDTH, HEAD = 4160, 4096, 128
+Json = dict[str, Any]
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+HEAD = 128
+# A dense model of the published size takes 17 GB.
+DENSE_NEEDS_BYTES = 20e9
 
 
-def measure(stage: str, label: str, run: Callable[[], Tensor], batch: int = 1, operations: float = 0) -> Tensor:
-    """The median of 12 batches, after two runs that compile and warm up."""
+def measure(work: str, label: str, run: Callable[[], Tensor], repeats: int, batch: int = 1, flops: int = 0) -> Tensor:
+    """The median of `repeats` batches, after two runs that compile and warm up."""
+    synchronize = torch.cuda.synchronize if ON_GPU else torch.cpu.synchronize
     run()
     result = run()
-    torch.cuda.reset_peak_memory_stats()
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
     times = []
-    for _ in range(12):
-        torch.cuda.synchronize()
+    for _ in range(repeats):
+        synchronize()
         start = time.perf_counter()
         for _ in range(batch):
             run()
-        torch.cuda.synchronize()
+        synchronize()
         times.append((time.perf_counter() - start) / batch)
-    figures = {"seconds": statistics.median(times), "peak_bytes": torch.cuda.max_memory_allocated()}
-    print(json.dumps({"stage": stage, "label": label, "operations": operations, **figures}), flush=True)
+    figures = {"seconds": statistics.median(times), "peak_bytes": torch.cuda.max_memory_allocated() if ON_GPU else 0}
+    print(json.dumps({"work": work, "label": label, "operations": flops, **figures}), flush=True)
     return result
 
 
-def transformer(path: str, packed: bool) -> Any:
+def time_product(workload: Json, name: str, rows: int, cols: int) -> None:
+    tokens = workload["side"] ** 2 + workload["text_tokens"]
+    x = torch.randn(tokens, cols, device=DEVICE, dtype=torch.bfloat16)
+    # Copies are taken in turn, so that the weights do not stay in the cache.
+    weights = itertools.cycle(0.02 * torch.randn(3, rows, cols, device=DEVICE, dtype=torch.bfloat16))
+
+    def multiply() -> Tensor:
+        return torch.nn.functional.linear(x, next(weights))
+
+    measure(f"matmul {name}", "cuBLAS", multiply, workload["repeats"], workload["batch"], 2 * tokens * rows * cols)
+
+
+def time_attention(workload: Json, label: str, backend: SDPBackend) -> None:
+    tokens, heads, size = workload["attentions"][0]
+    q, k, v = torch.randn(3, 1, heads, tokens, size, device=DEVICE, dtype=torch.bfloat16)
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v)
+    work, flops = f"attention {tokens}x{heads}x{size}", 4 * tokens**2 * heads * size
+    with sdpa_kernel(backend):
+        measure(work, label, attend, workload["repeats"], workload["batch"], flops)
+
+
+def load_transformer(path: str, packed: bool) -> Any:
     """The file's model in BF16, with its quantized Linears left packed as diffusers' GGUF loader does, or decoded."""
+    import gguf
+    from diffusers import ErnieImageTransformer2DModel
+    from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter, dequantize_gguf_tensor
+
+    tensors = {stored.name: stored for stored in gguf.GGUFReader(path).tensors}
+    # A GGUF lists a matrix's inputs first.
+    text_width, width = map(int, tensors["text_proj.weight"].shape)
     with torch.device("meta"):
         model = ErnieImageTransformer2DModel(
-            hidden_size=WIDTH, num_attention_heads=32, num_layers=36, ffn_hidden_size=12288, text_in_dim=3072
+            hidden_size=width,
+            num_attention_heads=width // HEAD,
+            num_layers=sum(name.endswith(".adaLN_sa_ln.weight") for name in tensors),
+            ffn_hidden_size=int(tensors["layers.0.mlp.linear_fc2.weight"].shape[0]),
+            text_in_dim=text_width,
         )
-    for stored in gguf.GGUFReader(path).tensors:
+    for stored in tensors.values():
         owner, _, name = stored.name.rpartition(".")
-        module, value = model.get_submodule(owner), torch.from_numpy(np.array(stored.data)).cuda()
+        module, value = model.get_submodule(owner), torch.from_numpy(np.array(stored.data)).to(DEVICE)
         if value.dtype == torch.uint8:
             value = GGUFParameter(value, quant_type=stored.tensor_type)
             if packed and stored.tensor_type != gguf.GGMLQuantizationType.BF16:
@@ -67,52 +107,76 @@ def transformer(path: str, packed: bool) -> Any:
 
 
 def read_input(path: Path, *shape: int) -> Tensor:
-    return torch.from_numpy(np.fromfile(path, np.float32)).view(shape).to("cuda", torch.bfloat16)
+    return torch.from_numpy(np.fromfile(path, np.float32)).view(shape).to(DEVICE, torch.bfloat16)
+
+
+def read_latent(folder: Path, side: int) -> Tensor:
+    return read_input(folder / "latent.f32", 1, side, side, -1).permute(0, 3, 1, 2).contiguous()
 
 
 def write_result(path: Path, image: Tensor) -> None:
     image.permute(0, 2, 3, 1).float().cpu().numpy().tofile(path)
 
 
-def time_steps(path: str, folder: Path, sigma: float) -> None:
-    latent = read_input(folder / "latent.f32", 1, 64, 64, 128).permute(0, 3, 1, 2).contiguous()
-    text = read_input(folder / "text.f32", 1, -1, 3072)
-    timestep = torch.full((1,), 1000 * sigma, device="cuda", dtype=torch.bfloat16)
-    lengths = torch.tensor([text.shape[1]], device="cuda")
+def time_step(workload: Json, models: Json, folder: Path, packed: bool) -> None:
+    model = load_transformer(models["transformer"], packed)
+    latent = read_latent(folder, workload["side"])
+    text = read_input(folder / "text.f32", 1, workload["text_tokens"], -1)
+    timestep = torch.full((1,), 1000 * models["sigma"], device=DEVICE, dtype=torch.bfloat16)
+    lengths = torch.tensor([text.shape[1]], device=DEVICE)
 
-    def step(model: Any) -> Tensor:
+    def step() -> Tensor:
         return model(latent, timestep, text, lengths).sample
 
-    for label in ("GGUF", "dense BF16"):
-        if label != "GGUF" and torch.cuda.mem_get_info()[1] < 20e9:
-            continue
-        model = transformer(path, packed=label == "GGUF")
-        write_result(folder / "step.f32", measure("step", label, partial(step, model)))
-        model.compile_repeated_blocks()
-        measure("step", f"{label}, compiled", partial(step, model))
-        del model
+    label = "GGUF" if packed else "dense BF16"
+    write_result(folder / "step.f32", measure("step", label, step, workload["repeats"]))
+    model.compile_repeated_blocks()
+    measure("step", f"{label}, compiled", step, workload["repeats"])
+
+
+def time_vae(workload: Json, models: Json, folder: Path) -> None:
+    from diffusers import AutoencoderKLFlux2
+    from safetensors.torch import load_file
+
+    weights = load_file(models["vae"])
+    widths = [len(weights[f"encoder.down_blocks.{level}.resnets.0.conv1.bias"]) for level in range(4)]
+    vae = AutoencoderKLFlux2(block_out_channels=tuple(widths))
+    vae.load_state_dict(weights)
+    vae.to(DEVICE, torch.bfloat16).eval()
+    latent = read_latent(folder, 2 * workload["side"])
+    write_result(folder / "vae.f32", measure("vae", "BF16", lambda: vae.decode(latent).sample, workload["repeats"]))
+
+
+def succeeds(task: Callable[[], None]) -> bool:
+    try:
+        task()
+    except Exception:  # noqa: BLE001 - whatever it is, the other peers are still worth timing
+        traceback.print_exc()
+        return False
+    finally:
+        # A compiled model sits in reference cycles, and would count in the next one's peak memory.
         torch.compiler.reset()
+        gc.collect()
+    return True
 
 
-def time_vae(path: str, folder: Path) -> None:
-    vae = AutoencoderKLFlux2()
-    vae.load_state_dict(load_file(path))
-    vae.to("cuda", torch.bfloat16)
-    latent = read_input(folder / "latent.f32", 1, 128, 128, 32).permute(0, 3, 1, 2).contiguous()
-    write_result(folder / "vae.f32", measure("vae", "BF16", lambda: vae.decode(latent).sample))
-
-
-def time_attention() -> None:
-    q, k, v = torch.randn(3, 1, WIDTH // HEAD, TOKENS, HEAD, device="cuda", dtype=torch.bfloat16)
-    attend = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v)
-    for label, backend in (("cuDNN", SDPBackend.CUDNN_ATTENTION), ("FlashAttention-2", SDPBackend.FLASH_ATTENTION)):
-        with sdpa_kernel(backend):
-            measure("attention", label, attend, batch=150, operations=4 * TOKENS**2 * WIDTH)
+def main(job_path: Path) -> int:
+    job = json.loads(job_path.read_text(encoding="utf-8"))
+    workload, models, folder = job["workload"], job["models"], job_path.parent
+    if not ON_GPU and not job["rehearsal"]:
+        sys.exit(f"torch {torch.__version__} sees no GPU: give --python one that does")
+    tasks = [partial(time_product, workload, name, *shape) for name, shape in workload["matrices"]]
+    tasks.append(partial(time_attention, workload, "FlashAttention-2", SDPBackend.FLASH_ATTENTION))
+    if ON_GPU:
+        tasks.append(partial(time_attention, workload, "cuDNN", SDPBackend.CUDNN_ATTENTION))
+    if models:
+        tasks += [partial(time_vae, workload, models, folder), partial(time_step, workload, models, folder, True)]
+        if job["rehearsal"] or torch.cuda.mem_get_info()[1] >= DENSE_NEEDS_BYTES:
+            tasks.append(partial(time_step, workload, models, folder, False))
+    with torch.no_grad():
+        failures = sum(not succeeds(task) for task in tasks)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    transformer_path, vae_path, scratch, sigma_text = sys.argv[1:]
-    with torch.no_grad():
-        time_attention()
-        time_vae(vae_path, Path(scratch))
-        time_steps(transformer_path, Path(scratch), float(sigma_text))
+    sys.exit(main(Path(sys.argv[1])))

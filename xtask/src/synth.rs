@@ -1,11 +1,11 @@
 //! `cargo xtask synth`: a model of the published geometry with random weights, for benchmarks.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use gguf_format::TensorType;
 
-use crate::synthetic::{self, ModelFiles, Size};
+use crate::synthetic::{self, Size};
 
 /// Write a family's transformer, text encoder and VAE at the published geometry, with random weights
 #[derive(clap::Args)]
@@ -32,9 +32,4 @@ pub fn run(args: Args) -> Result<()> {
     let loras = if args.loras { synthetic::write_loras(&args.family, size, &args.dir)? } else { Vec::new() };
     println!("{files}{}", loras.iter().map(|path| format!(" --lora {}", path.display())).collect::<String>());
     Ok(())
-}
-
-/// Writes one family in the published type layout.
-pub fn write(family: &str, dir: &Path, layers: Option<usize>) -> Result<ModelFiles> {
-    synthetic::write(family, Size::Published { layers }, None, dir)
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::{PRECISIONS, median};
+use super::{PRECISIONS, Workload, median};
 use crate::ModelFiles;
 
 fn build() -> Result<PathBuf> {
@@ -18,6 +18,13 @@ fn build() -> Result<PathBuf> {
     ensure!(built.is_ok_and(|status| status.success()), "cargo could not build ggdit: give a built one with --bin");
     let target = std::env::var_os("CARGO_TARGET_DIR").map_or(root.join("target"), PathBuf::from);
     Ok(target.join("release/ggdit"))
+}
+
+/// The `given` command, or a new build, once it is known to start.
+pub fn find_command(given: Option<PathBuf>) -> Result<PathBuf> {
+    let bin = given.map_or_else(build, Ok)?;
+    Command::new(&bin).arg("--version").output().with_context(|| format!("cannot run {}", bin.display()))?;
+    Ok(bin)
 }
 
 /// The process's seconds, and its last image's report.
@@ -30,21 +37,13 @@ fn generate(mut command: Command) -> Result<(f64, Value)> {
     Ok((seconds, last.context("ggdit printed no report")??))
 }
 
-pub fn report(bin: Option<PathBuf>, files: &ModelFiles, scratch: &Path) -> Result<()> {
-    let bin = bin.map_or_else(build, Ok)?;
-    let prompts = scratch.join("prompts.txt");
+pub fn report(workload: Workload, bin: &Path, files: &ModelFiles, scratch: &Path) -> Result<()> {
+    let (prompts, pixels) = (scratch.join("prompts.txt"), (16 * workload.side).to_string());
     std::fs::write(&prompts, "a lighthouse at dusk\na lighthouse at dawn\na lighthouse at noon\n")?;
     let command = |precision: &str, prompt: &[OsString]| {
-        let mut command = Command::new(&bin);
-        command.arg("generate").args(prompt).args([
-            "--device",
-            "cuda",
-            "--precision",
-            precision,
-            "--seed",
-            "1",
-            "--json",
-        ]);
+        let mut command = Command::new(bin);
+        command.arg("generate").args(prompt).args(["--device", "cuda", "--precision", precision]);
+        command.args(["--width", &pixels, "--height", &pixels, "--seed", "1", "--json"]);
         command.arg("--model").arg(&files.transformer).arg("--text-encoder").arg(&files.text_encoders[0]);
         command.arg("--vae").arg(&files.vae).arg("-o").arg(scratch.join("image.png"));
         command.env("CUDA_CACHE_PATH", scratch.join("driver-cache"));
@@ -56,7 +55,9 @@ pub fn report(bin: Option<PathBuf>, files: &ModelFiles, scratch: &Path) -> Resul
     println!("\n| image | encode s | denoise s | decode s | warm total s | process start to PNG s | peak GB |");
     println!("|---|--:|--:|--:|--:|--:|--:|");
     for (_, precision) in PRECISIONS {
-        let process = median((0..3).map(|_| Ok(generate(command(precision, &one))?.0)).collect::<Result<_>>()?);
+        let process = median(
+            (0..workload.repeats.min(3)).map(|_| Ok(generate(command(precision, &one))?.0)).collect::<Result<_>>()?,
+        );
         let (_, warm) = generate(command(precision, &["--prompts".into(), prompts.clone().into()]))?;
         let number = |group: &str, key: &str| warm[group][key].as_f64().unwrap_or(f64::NAN);
         let stages = ["encode", "denoise", "decode", "total"].map(|stage| format!("{:.3}", number("seconds", stage)));

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: ERNIE-Image at 1024² on the GPU, beside cuBLAS and diffusers.
 //!
 //! With `--bin`, a built `xtask` needs neither Rust nor a network. Peers that are not installed are left out.
+//! Time on a GPU is dear, so each figure is printed as soon as it is known, and a failure stops only its own case.
 
 #[allow(unsafe_code)]
 mod cublas;
@@ -8,6 +9,7 @@ mod image;
 pub mod kernels;
 mod model;
 mod peers;
+mod workload;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,9 +17,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ggml_kernels::{Cuda, Precision};
 
-/// The tokens of a 1024² image, and of the prompt that the peers' figures use.
-const IMAGE_SIDE: usize = 64;
-const TEXT_TOKENS: usize = 64;
+pub use workload::Workload;
+
 const PRECISIONS: [(Precision, &str); 2] = [(Precision::Exact, "exact"), (Precision::Fast, "fast")];
 
 /// Time ERNIE-Image on the GPU, kernel by kernel and stage by stage, beside cuBLAS and diffusers
@@ -26,6 +27,9 @@ pub struct Args {
     /// The parts to run
     #[arg(long, value_delimiter = ',', default_value = "kernels,model,peers,image")]
     only: Vec<Part>,
+    /// Rehearse on a tiny model, which checks the results and gives no useful time
+    #[arg(long)]
+    tiny: bool,
     /// A value of GGDIT_CUDA to time; repeat it to sweep
     #[arg(long, default_values = ["", "kernels=mma"])]
     settings: Vec<String>,
@@ -58,32 +62,73 @@ enum Part {
     Image,
 }
 
+/// One of our figures, for a peer to be compared with.
+struct Measured {
+    /// What was done, as the diffusers script names it: `step`, `vae`, `matmul qkv` and so on.
+    work: String,
+    /// The precision and the settings.
+    label: String,
+    seconds: f64,
+    /// `None` if the result was checked already.
+    output: Option<Vec<f32>>,
+}
+
+/// What the parts have found so far.
+#[derive(Default)]
+struct Findings {
+    measured: Vec<Measured>,
+    failed: Vec<String>,
+}
+
+impl Findings {
+    /// Reports a failure now, and lets the run go on.
+    fn attempt<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
+        let note = |error| {
+            eprintln!("FAILED {what}: {error:#}");
+            self.failed.push(what.into());
+        };
+        outcome.map_err(note).ok()
+    }
+}
+
+/// The words that are not empty, joined.
+fn label(words: [&str; 2]) -> String {
+    words.join(" ").trim().into()
+}
+
 /// Runs the command.
 pub fn run(args: Args) -> Result<()> {
     let wanted = |part| args.only.contains(&part);
+    let (workload, milliseconds) =
+        if args.tiny { (Workload::TINY, 0) } else { (Workload::PUBLISHED, args.milliseconds) };
     // Held throughout, so that the driver keeps the GPU initialized between parts.
     let gpu = Cuda::with_settings(0, "")?;
-    println!("# {}", gpu.name());
-    if wanted(Part::Kernels) {
-        kernels::report(&args.settings, &args.filter, Duration::from_millis(args.milliseconds))?;
-    }
-    if args.only == [Part::Kernels] {
-        return Ok(());
-    }
+    // Wrong arguments are found before any time is spent.
+    args.settings.iter().try_for_each(|settings| Cuda::with_settings(0, settings).map(drop))?;
+    let bin = wanted(Part::Image).then(|| image::find_command(args.bin)).transpose()?;
 
-    let scratch = tempfile::tempdir()?;
-    let files = crate::synth::write("ernie-image", args.dir.as_deref().unwrap_or(scratch.path()), None)?;
-    let inputs = model::Inputs::new();
-    let mut ours = Vec::new();
-    for settings in args.settings.iter().filter(|_| wanted(Part::Model)) {
-        ours.extend(model::report(settings, &files, &inputs)?);
+    println!("# {}", gpu.name());
+    let mut findings = Findings::default();
+    if wanted(Part::Kernels) {
+        kernels::report(workload, &args.settings, &args.filter, Duration::from_millis(milliseconds), &mut findings)?;
     }
-    if wanted(Part::Peers) {
-        peers::report(&args.python, &files, &inputs, &ours, scratch.path())?;
+    if args.only.iter().any(|&part| part != Part::Kernels) {
+        let scratch = tempfile::tempdir()?;
+        let dir = args.dir.as_deref().unwrap_or(scratch.path());
+        let files = crate::synthetic::write("ernie-image", workload.size, None, dir)?;
+        let inputs = model::Inputs::new(workload);
+        for settings in args.settings.iter().filter(|_| wanted(Part::Model)) {
+            model::report(settings, &files, &inputs, &mut findings)?;
+        }
+        if wanted(Part::Peers) {
+            let outcome = peers::report(&args.python, &files, &inputs, scratch.path(), &mut findings);
+            findings.attempt("peers", outcome);
+        }
+        if let Some(bin) = bin {
+            findings.attempt("image", image::report(workload, &bin, &files, scratch.path()));
+        }
     }
-    if wanted(Part::Image) {
-        image::report(args.bin, &files, scratch.path())?;
-    }
+    ensure!(findings.failed.is_empty(), "these failed: {}", findings.failed.join("; "));
     Ok(())
 }
 
@@ -106,15 +151,48 @@ fn normal(len: usize, deviation: f32, seed: u64) -> Vec<f32> {
 }
 
 /// `‖found − wanted‖ / ‖wanted‖`, or an error if it is not below `limit`.
-fn checked_error(what: &str, found: &[f32], wanted: &[f32], limit: f64) -> Result<f64> {
-    ensure!(found.len() == wanted.len(), "{what} has {} values, and its reference {}", found.len(), wanted.len());
+fn checked_error(found: &[f32], wanted: &[f32], limit: f64) -> Result<f64> {
+    ensure!(found.len() == wanted.len(), "the result has {} values, and its reference {}", found.len(), wanted.len());
     let squares = |value: &dyn Fn(usize) -> f32| (0..found.len()).map(|i| f64::from(value(i)).powi(2)).sum::<f64>();
     let error = (squares(&|i| found[i] - wanted[i]) / squares(&|i| wanted[i])).sqrt();
-    ensure!(error < limit, "{what} is wrong: it is {error:.4} away from its reference, and {limit} is allowed");
+    ensure!(error < limit, "the result is {error:.4} away from its reference, and {limit} is allowed");
     Ok(error)
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        args: Args,
+    }
+
+    #[test]
+    fn the_rehearsal_passes_on_cuda() {
+        if let Err(why) = Cuda::with_settings(0, "") {
+            return drop(writeln!(std::io::stderr(), "SKIPPED the benchmark's rehearsal: {why}"));
+        }
+        run(Command::parse_from(["bench", "--tiny", "--only", "kernels,model", "--settings", ""]).args).unwrap();
+    }
+
+    #[test]
+    fn a_wrong_result_is_noted_and_the_run_goes_on() {
+        let mut findings = Findings::default();
+        for (what, found) in [("far", &[3.0, 5.0][..]), ("NaN", &[3.0, f32::NAN]), ("short", &[3.0])] {
+            assert_eq!(findings.attempt(what, checked_error(found, &[3.0, 4.0], 0.15)), None);
+        }
+        assert_eq!(findings.attempt("near", checked_error(&[3.0, 4.5], &[3.0, 4.0], 0.15)), Some(0.1));
+        assert_eq!(findings.failed, ["far", "NaN", "short"]);
+    }
 }

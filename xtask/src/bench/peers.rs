@@ -1,15 +1,18 @@
-//! Runs diffusers on the same files and inputs, and compares speeds and results.
+//! Runs PyTorch and diffusers on the same files and inputs, and compares speeds and results.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use serde_json::json;
 
-use super::checked_error;
-use super::model::{Inputs, Measured, SIGMA};
+use super::model::{Inputs, SIGMA};
+use super::{Findings, Measured, checked_error};
 use crate::ModelFiles;
+use crate::synthetic::Size;
 
 const SCRIPT: &str = include_str!("../../peers/diffusers_peer.py");
 /// Both sides round to BF16 in 36 layers, each in its own way. A misplaced tile or head costs several times this.
@@ -18,53 +21,77 @@ const LIMIT: f64 = 0.1;
 /// One line of the script's output.
 #[derive(Deserialize)]
 struct Peer {
-    stage: String,
+    work: String,
     label: String,
     seconds: f64,
     peak_bytes: f64,
     operations: f64,
 }
 
-pub fn report(python: &Path, files: &ModelFiles, inputs: &Inputs, ours: &[Measured], scratch: &Path) -> Result<()> {
-    let installed = Command::new(python).args(["-c", "import diffusers, gguf, torch"]).stderr(Stdio::null()).status();
-    if !installed.is_ok_and(|status| status.success()) {
-        println!(
-            "\n{} lacks torch, diffusers or gguf: no peers, and the step and VAE are unchecked.",
-            python.display()
-        );
-        return Ok(());
+impl Peer {
+    fn print(&self, ours: &[Measured]) {
+        let Self { work, label, seconds, peak_bytes, operations } = self;
+        let ratio = |ours: &Measured| super::label([&ours.label, &format!("{:.2}x", seconds / ours.seconds)]);
+        let ratios: Vec<_> = ours.iter().filter(|ours| &ours.work == work).map(ratio).collect();
+        let rate = if *operations > 0.0 { format!("{:.0}", operations / seconds / 1e12) } else { String::new() };
+        let (milliseconds, gigabytes) = (seconds * 1e3, peak_bytes / 1e9);
+        println!("| {work}, {label} | {milliseconds:.3} | {rate} | {gigabytes:.2} | {} |", ratios.join(", "));
     }
-    fs::write(scratch.join("diffusers_peer.py"), SCRIPT)?;
+}
+
+fn imports(python: &Path, modules: &str) -> bool {
+    let status = Command::new(python).args(["-c", &format!("import {modules}")]).stderr(Stdio::null()).status();
+    status.is_ok_and(|status| status.success())
+}
+
+pub fn report(
+    python: &Path,
+    files: &ModelFiles,
+    inputs: &Inputs,
+    scratch: &Path,
+    findings: &mut Findings,
+) -> Result<()> {
+    let has_diffusers = imports(python, "diffusers, gguf, torch");
+    if !has_diffusers {
+        println!("\n{} cannot import diffusers and gguf, so the step and the VAE are unchecked.", python.display());
+        if !imports(python, "torch") {
+            println!("It has no torch either, so there are no peers.");
+            return Ok(());
+        }
+    }
+    let (script, job) = (scratch.join("diffusers_peer.py"), scratch.join("job.json"));
+    let models = has_diffusers.then(|| json!({ "transformer": files.transformer, "vae": files.vae, "sigma": SIGMA }));
+    let rehearsal = matches!(inputs.workload.size, Size::Tiny);
+    fs::write(&script, SCRIPT)?;
+    fs::write(&job, json!({ "workload": inputs.workload, "models": models, "rehearsal": rehearsal }).to_string())?;
     fs::write(scratch.join("latent.f32"), bytemuck::cast_slice(&inputs.latent))?;
     fs::write(scratch.join("text.f32"), bytemuck::cast_slice(&inputs.text))?;
-    let mut command = Command::new(python);
-    command
-        .arg(scratch.join("diffusers_peer.py"))
-        .args([&files.transformer, &files.vae, scratch])
-        .arg(SIGMA.to_string());
-    let output = command.stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "the diffusers script failed");
-    let peers =
-        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Peer>().collect::<Result<Vec<_>, _>>()?;
 
     println!("\n| peer | ms | TFLOP/s | peak GB | our speed against it |\n|---|--:|--:|--:|---|");
-    for Peer { stage, label, seconds, peak_bytes, operations } in &peers {
-        let ratios = ours.iter().filter(|ours| ours.stage == stage);
-        let ratios: Vec<_> = ratios.map(|ours| format!("{} {:.2}x", ours.label, seconds / ours.seconds)).collect();
-        let rate = if *operations > 0.0 { format!("{:.0}", operations / seconds / 1e12) } else { String::new() };
-        println!(
-            "| {stage}, {label} | {:.2} | {rate} | {:.2} | {} |",
-            seconds * 1e3,
-            peak_bytes / 1e9,
-            ratios.join(", ")
-        );
+    let mut child = Command::new(python).args([script, job]).stdout(Stdio::piped()).spawn()?;
+    for line in child.stdout.take().into_iter().flat_map(|out| BufReader::new(out).split(b'\n')).map_while(Result::ok) {
+        match serde_json::from_slice::<Peer>(&line) {
+            Ok(peer) => peer.print(&findings.measured),
+            // Libraries print too.
+            Err(_) => eprintln!("{}", String::from_utf8_lossy(&line)),
+        }
     }
-    println!("\n| ours | distance from diffusers' result |\n|---|--:|");
-    for Measured { stage, label, output, .. } in ours {
-        let reference = fs::read(scratch.join(format!("{stage}.f32"))).context("the script left no result")?;
-        let error =
-            checked_error(&format!("{stage}, {label}"), output, &bytemuck::pod_collect_to_vec(&reference), LIMIT)?;
-        println!("| {stage}, {label} | {error:.4} |");
+    let status = child.wait()?;
+    if has_diffusers {
+        compare_results(scratch, findings);
     }
+    ensure!(status.success(), "the diffusers script ended with {status}");
     Ok(())
+}
+
+fn compare_results(scratch: &Path, findings: &mut Findings) {
+    println!("\n| ours | distance from diffusers' result |\n|---|--:|");
+    for Measured { work, label, output, .. } in std::mem::take(&mut findings.measured) {
+        let Some(output) = output else { continue };
+        let reference = fs::read(scratch.join(format!("{work}.f32"))).context("the script left no result");
+        let outcome = reference.and_then(|bytes| checked_error(&output, &bytemuck::pod_collect_to_vec(&bytes), LIMIT));
+        if let Some(error) = findings.attempt(&format!("{work} {label} against diffusers"), outcome) {
+            println!("| {work}, {label} | {error:.4} |");
+        }
+    }
 }
