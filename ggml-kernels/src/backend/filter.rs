@@ -55,7 +55,8 @@ impl Conv {
 
     pub(crate) fn check(&self, weights: &Packed) -> Result<()> {
         let odd = self.side % 2 == 1 && (self.side == 3 || self.sampling == Sampling::Same);
-        require!(odd && self.time_slice < self.time_slices, "conv2d", "{self:?} is not supported");
+        let has_values = self.inputs > 0 && self.outputs > 0 && self.time_slice < self.time_slices;
+        require!(odd && has_values, "conv2d", "{self:?} is not supported");
         let dimensions = [self.inputs, self.time_slices, self.side, self.side];
         let count = dimensions.into_iter().try_fold(self.outputs, usize::checked_mul);
         require!(count == Some(weights.rows() * weights.cols()), "conv2d", "{weights:?} does not hold {self:?}");

@@ -1,9 +1,9 @@
-use ggml_kernels::{Backend, Conv, Element, Format, Output, Size};
+use ggml_kernels::{Backend, Conv, Element, Format, Output, Packed, Size};
 
 use crate::grid::{Grid, Random};
 use crate::subject::Subject;
 
-on_every_backend!(same_size, downsampling, upsampling, time_slices);
+on_every_backend!(same_size, downsampling, upsampling, time_slices, no_channels);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Sampling {
@@ -77,6 +77,15 @@ fn downsampling<B: Backend>(subject: &Subject<B>) {
 fn upsampling<B: Backend>(subject: &Subject<B>) {
     for size in [(1, 1), (3, 2), (9, 15)] {
         check(subject, size, [24, 16, 3], Sampling::Up);
+    }
+}
+
+fn no_channels<B: Backend>(subject: &Subject<B>) {
+    for (inputs, outputs) in [(0, 8), (8, 0)] {
+        let weights = Packed::new(Format::F32, outputs, 9 * inputs, Vec::new());
+        assert!(
+            weights.and_then(|weights| subject.backend.filter(Conv::new(inputs, outputs, 3), &weights, None)).is_err()
+        );
     }
 }
 

@@ -8,7 +8,6 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokenizers::models::bpe::BPE;
-use tokenizers::models::unigram::Unigram;
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer};
 
 use super::{build, charsmap};
@@ -40,7 +39,8 @@ struct Model<'a> {
 /// `None` if its model is neither BPE nor Unigram.
 pub(super) fn parse(json: &[u8]) -> Result<Option<Tokenizer>> {
     let File { added_tokens, normalizer, pre_tokenizer, model } = serde_json::from_slice(json)?;
-    let vocab = model.vocab.get();
+    let (vocab, mut charsmaps) = (model.vocab.get(), Vec::new());
+    collect_charsmaps(&normalizer, &mut charsmaps)?;
     let mut tokenizer = match model.merges.map(RawValue::get) {
         Some(merges) => {
             let merges = match serde_json::from_str(merges) {
@@ -51,22 +51,26 @@ pub(super) fn parse(json: &[u8]) -> Result<Option<Tokenizer>> {
             let options = options.end_of_word_suffix(model.end_of_word_suffix.unwrap_or_default());
             Tokenizer::new(build::bpe_model(options, serde_json::from_str(vocab)?, merges)?)
         }
+        // transformers, too, takes only the pieces and the character map. The files' own rules vary around whitespace.
         None if vocab.starts_with('[') => {
-            Tokenizer::new(Unigram::from(serde_json::from_str(vocab)?, model.unk_id, false)?)
+            let charsmap = charsmaps.first().map_or(&[][..], Vec::as_slice);
+            return build::unigram(serde_json::from_str(vocab)?, model.unk_id, charsmap, added_tokens).map(Some);
         }
         None => return Ok(None),
     };
-    check_charsmaps(&normalizer)?;
     tokenizer.with_normalizer(Option::<NormalizerWrapper>::deserialize(normalizer)?)?;
     tokenizer.with_pre_tokenizer(pre_tokenizer);
     tokenizer.add_tokens(added_tokens)?;
     Ok(Some(tokenizer))
 }
 
-fn check_charsmaps(normalizer: &Value) -> Result<()> {
+/// Checks each character map in `normalizer`, and adds it to `found`.
+fn collect_charsmaps(normalizer: &Value, found: &mut Vec<Vec<u8>>) -> Result<()> {
     let map = normalizer.get("precompiled_charsmap");
     if map.is_some() || normalizer["type"] == "Precompiled" {
-        charsmap::check(&BASE64_STANDARD.decode(map.and_then(Value::as_str).unwrap_or_default())?)?;
+        let map = BASE64_STANDARD.decode(map.and_then(Value::as_str).unwrap_or_default())?;
+        charsmap::check(&map)?;
+        found.push(map);
     }
-    normalizer["normalizers"].as_array().into_iter().flatten().try_for_each(check_charsmaps)
+    normalizer["normalizers"].as_array().into_iter().flatten().try_for_each(|inner| collect_charsmaps(inner, found))
 }

@@ -7,6 +7,9 @@ use tokenizers::{AddedToken, Result, Tokenizer};
 use super::{TokenType, build};
 
 const MALFORMED: &str = "it is not a SentencePiece model";
+/// T5's model file lacks the sentinels that follow its pieces in every other form of that vocabulary.
+const T5_PIECES: usize = 32_000;
+const T5_SENTINELS: usize = 100;
 
 pub(super) fn parse(model: &[u8]) -> Result<Tokenizer> {
     let (mut pieces, mut added, mut unknown, mut charsmap) = (Vec::new(), Vec::new(), None, &[][..]);
@@ -31,6 +34,9 @@ pub(super) fn parse(model: &[u8]) -> Result<Tokenizer> {
             }
             _ => {}
         }
+    }
+    if pieces.len() == T5_PIECES {
+        added.extend((0..T5_SENTINELS).rev().map(|index| AddedToken::from(format!("<extra_id_{index}>"), true)));
     }
     build::unigram(pieces, unknown, charsmap, added)
 }

@@ -6,6 +6,7 @@ use base64::prelude::BASE64_STANDARD;
 use dit_models::checkpoint::Checkpoint;
 use gguf_format::{Metadata, TensorType, Writer};
 use serde_json::json;
+use tokenizers::AddedToken;
 
 use super::*;
 
@@ -70,21 +71,38 @@ fn a_qwen_gguf_is_normalized_though_it_does_not_say_so() {
     assert!(matches!(found(&encoder(&metadata, &[]), Scheme::Qwen, &[]), Err(Error::Tokenizer { .. })));
 }
 
+fn piece(text: &str, kind: i32) -> Vec<u8> {
+    let fields = [&[0x0a, text.len() as u8], text.as_bytes(), &[0x15], &(-1f32).to_le_bytes(), &[0x18, kind as u8]];
+    [vec![0x0a, fields.concat().len() as u8], fields.concat()].concat()
+}
+
 #[test]
-fn unigram_reads_the_same_from_gguf_and_from_sentencepiece() {
+fn unigram_reads_the_same_in_every_form() {
     let (tokens, types) = (["</s>", "<unk>", "▁", "a", "b", "▁ab"], [3, 2, 1, 1, 1, 1]);
     let mut metadata = vocabulary("t5", &tokens, &types);
     metadata.insert("tokenizer.ggml.scores", vec![-1.0f32; tokens.len()]);
-    let piece = |(text, kind): (&&str, i32)| {
-        let fields = [&[0x0a, text.len() as u8], text.as_bytes(), &[0x15], &(-1f32).to_le_bytes(), &[0x18, kind as u8]];
-        [vec![0x0a, fields.concat().len() as u8], fields.concat()].concat()
-    };
-    let model: Vec<u8> = tokens.iter().zip(types).flat_map(piece).collect();
+    let model: Vec<u8> = tokens.iter().zip(types).flat_map(|(text, kind)| piece(text, kind)).collect();
+    // As published, with rules that would make a token of a space before a marker or the end.
+    let file = json!({
+        "added_tokens": [AddedToken::from("</s>", true)],
+        "pre_tokenizer": { "type": "Metaspace", "replacement": "▁", "prepend_scheme": "always" },
+        "model": { "unk_id": 1, "vocab": tokens.map(|token| (token, -1.0)) },
+    });
+    let (text, ids) = (" ab \n ba? </s> ", [5, 2, 4, 3, 1, 0]);
+    let from_json = super::json::parse(file.to_string().as_bytes()).unwrap().unwrap();
+    assert_eq!(from_json.encode_fast(text, false).unwrap().get_ids(), ids);
     for encoder in [encoder(&metadata, &[]), encoder(&Metadata::new(), &[("spiece_model", &model)])] {
         let tokenizer = found(&encoder, Scheme::Unigram, &[]).unwrap();
-        assert_eq!(tokenizer.encode(" ab \n ba?</s>").unwrap(), [5, 2, 4, 3, 1, 0]);
+        assert_eq!(tokenizer.encode(text).unwrap(), ids);
     }
     assert!((1..model.len()).filter(|&len| sentencepiece::parse(&model[..len]).is_err()).count() > model.len() / 2);
+}
+
+#[test]
+fn t5s_sentencepiece_model_gains_its_sentinels() {
+    let model: Vec<u8> = (0..32_000).flat_map(|id| piece(&id.to_string(), if id == 2 { 2 } else { 1 })).collect();
+    let found = sentencepiece::parse(&model).unwrap().encode_fast("<extra_id_0><extra_id_99>", false).unwrap();
+    assert_eq!(found.get_ids(), [32_099, 32_000]);
 }
 
 #[test]
