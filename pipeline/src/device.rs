@@ -4,11 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use ggml_kernels::{Cpu, Precision};
-use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::engine::{Engine, Run};
 use crate::error::refuse;
-use crate::{Error, Result};
+use crate::{Error, Result, host_memory};
 
 /// Where to compute.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,7 +89,7 @@ pub(crate) fn open(options: &Options) -> Result<(Box<dyn Run>, DeviceInfo)> {
 fn open_cpu(options: &Options, fallback: Option<String>) -> Result<(Box<dyn Run>, DeviceInfo)> {
     let cpu = Cpu::with_threads(options.threads.unwrap_or(0))?;
     let description = format!("{} thread{}", cpu.threads(), if cpu.threads() == 1 { "" } else { "s" });
-    let info = DeviceInfo { device: Device::Cpu, description, fallback, budget_bytes: free_host_memory() };
+    let info = DeviceInfo { device: Device::Cpu, description, fallback, budget_bytes: host_memory::budget() };
     Ok((Box::new(Engine::new(cpu, false)), info))
 }
 
@@ -108,20 +107,4 @@ fn open_cuda(ordinal: usize) -> Result<(Box<dyn Run>, DeviceInfo)> {
 #[cfg(not(feature = "cuda"))]
 fn open_cuda(_: usize) -> Result<(Box<dyn Run>, DeviceInfo)> {
     Err(ggml_kernels::Error::NoDevice("this build has no CUDA support; build it with the `cuda` feature".into()).into())
-}
-
-/// What this process can allocate before the system or its control group runs out, less room for what is not planned:
-/// the tokenizer, the pixels and the pages of mapped weights that are in use.
-fn free_host_memory() -> Option<u64> {
-    const RESERVE: u64 = 200_000_000;
-
-    let mut system = System::new().ok()?;
-    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    let pid = sysinfo::get_current_pid().ok()?;
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
-    let group = system.process(pid).and_then(|process| process.cgroup_limits()).or_else(|| system.cgroup_limits());
-    // A group's `free_memory` counts cached files as used, though the system takes them back at need.
-    let in_group = group.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    let free = system.available_memory().min(in_group);
-    (system.total_memory() > 0).then(|| free - RESERVE.min(free / 2))
 }

@@ -34,6 +34,7 @@ mod edit;
 mod engine;
 mod error;
 mod files;
+mod host_memory;
 mod image;
 mod job;
 mod latent;
