@@ -5,6 +5,8 @@ use std::str::FromStr;
 use dit_models::checkpoint::Entry;
 use ggml_kernels::Format;
 
+use crate::{Error, Result};
+
 /// The lists of main blocks, in every family and key layout. All else stays wide, refiners included.
 const MAIN_BLOCKS: [&str; 6] =
     ["layers", "blocks", "transformer_blocks", "double_blocks", "single_blocks", "single_transformer_blocks"];
@@ -40,6 +42,19 @@ impl Mix {
     pub const ALL: &[Self] =
         &[Self::Q4_0, Self::Q5_1, Self::Q8_0, Self::Q4_K_S, Self::Q4_K_M, Self::Q5_K_M, Self::Q6_K];
 
+    /// Such as `Q4_K_M`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Q4_0 => "Q4_0",
+            Self::Q5_1 => "Q5_1",
+            Self::Q8_0 => "Q8_0",
+            Self::Q4_K_S => "Q4_K_S",
+            Self::Q4_K_M => "Q4_K_M",
+            Self::Q5_K_M => "Q5_K_M",
+            Self::Q6_K => "Q6_K",
+        }
+    }
+
     /// llama.cpp's `general.file_type`.
     pub(super) fn file_type(self) -> u32 {
         match self {
@@ -71,16 +86,17 @@ impl Mix {
 
 impl std::fmt::Display for Mix {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{self:?}")
+        f.pad(self.name())
     }
 }
 
 impl FromStr for Mix {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(name: &str) -> Result<Self, String> {
-        Self::ALL.iter().copied().find(|mix| mix.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
-            format!("choose one of {}", Self::ALL.iter().map(Mix::to_string).collect::<Vec<_>>().join(", "))
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|mix| mix.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let names = Self::ALL.iter().map(|mix| mix.name()).collect::<Vec<_>>().join(", ");
+            Error::Invalid(format!("{name:?} is not a type to quantize to; there are {names}"))
         })
     }
 }

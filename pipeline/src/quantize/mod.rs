@@ -2,7 +2,8 @@
 
 mod mix;
 
-use std::io::{self, BufWriter};
+use std::fs::File;
+use std::io::{self, BufWriter, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
 
@@ -76,13 +77,7 @@ pub fn quantize(
     let (_, release, info) = crate::sources::open_transformer(&table, files)?;
     let recipe = crate::model::recipe_for(&release)?;
     let mut warnings = recipe.transformer(&release, &ggml_kernels::DryRun::cuda())?.warnings;
-    if path.canonicalize().is_ok_and(|path| Some(path) == files.model.canonicalize().ok()) {
-        refuse!("{}: this is the input; give the output another name", path.display());
-    }
-    output::check_writable(path)?;
-    if path.metadata().is_ok_and(|found| !found.is_file()) {
-        refuse!("{}: the output must be an ordinary file", path.display());
-    }
+    check_output(path, &table)?;
 
     let tensors = table.tensors().filter(|tensor| tensor.format().is_some() && tensor.elements() > 0);
     let plan: Vec<_> = tensors.map(|tensor| (tensor, Choice::new(tensor, mix))).collect();
@@ -128,6 +123,24 @@ pub fn quantize(
     }
     let input_bytes = plan.iter().map(|(tensor, _)| tensor.size()).sum();
     Ok(Summary { input_bytes, output_bytes: file.metadata().map_err(failed)?.len(), groups, warnings })
+}
+
+/// Only an earlier GGUF is replaced. A shell's `model-*` names a shard of the input as the output.
+fn check_output(path: &Path, input: &Checkpoint) -> Result<()> {
+    output::check_writable(path)?;
+    let (name, Ok(found)) = (path.display(), path.metadata()) else { return Ok(()) };
+    if !found.is_file() {
+        refuse!("{name}: the output must be an ordinary file");
+    }
+    let size = |file: &Checkpoint| (file.file_len(), file.stored_tensors().len());
+    if Checkpoint::open(path).is_ok_and(|existing| size(&existing) == size(input)) {
+        refuse!("{name}: this is the input, a shard of it or a copy; give the output another name");
+    }
+    let mut start = [0; 4];
+    if File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start != *b"GGUF" {
+        refuse!("{name} exists and is not a GGUF, so it is left alone; give the output another name");
+    }
+    Ok(())
 }
 
 /// Gives `write` the tensor's new bytes, some at a time.

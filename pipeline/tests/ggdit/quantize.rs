@@ -2,7 +2,7 @@ use std::ops::ControlFlow;
 
 use ggdit::quantize::{Mix, quantize};
 use ggdit::{Checkpoint, Error, ModelFiles};
-use gguf_format::TensorType;
+use gguf_format::{GgufFile, Metadata, TensorType, Writer};
 
 use crate::support::{Folder, QUICK, psnr};
 
@@ -94,4 +94,25 @@ fn a_refusal_or_a_cancellation_writes_nothing() {
     std::fs::write(&wide, bytes).unwrap();
     assert!(refusal(&format!("{} out.gguf --type Q8_0", wide.display())).contains("`layers.0.mlp.up_proj.weight`"));
     assert_eq!(folder.list(""), before);
+}
+
+#[test]
+fn no_shard_of_the_input_and_no_other_kind_of_file_is_replaced() {
+    let folder = Folder::with_demo_files();
+    let whole = GgufFile::open(folder.join("model-turbo.gguf")).unwrap();
+    let tensors = &whole.header().tensors;
+    for (number, part) in tensors.chunks(tensors.len().div_ceil(2)).enumerate() {
+        let mut metadata = Metadata::new();
+        metadata.insert("split.no", number as u16);
+        metadata.insert("split.count", 2u16);
+        let table = part.iter().map(|tensor| (&tensor.name, tensor.shape.clone(), tensor.ty));
+        let mut writer = Writer::new(Vec::new(), &metadata, table).unwrap();
+        part.iter().for_each(|tensor| writer.write(whole.data(tensor)).unwrap());
+        folder.write(&format!("m-0000{}-of-00002.gguf", number + 1), writer.finish().unwrap());
+    }
+    for (output, cause) in [("m-00002-of-00002.gguf", "a shard of it"), ("vae.safetensors", "is not a GGUF")] {
+        let before = std::fs::read(folder.join(output)).unwrap();
+        let refusal = folder.run(&format!("quantize m-00001-of-00002.gguf {output} --type Q4_0")).stderr;
+        assert!(refusal.contains(cause) && std::fs::read(folder.join(output)).unwrap() == before, "{refusal}");
+    }
 }

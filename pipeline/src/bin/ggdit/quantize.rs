@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ggdit::ModelFiles;
 use ggdit::quantize::{Mix, quantize};
 
@@ -17,8 +18,9 @@ pub struct Args {
     /// The GGUF to write
     #[arg(value_name = "OUT.gguf")]
     output: PathBuf,
-    /// Q4_0, Q5_1, Q8_0, Q4_K_S, Q4_K_M, Q5_K_M or Q6_K
-    #[arg(long = "type", value_name = "TYPE")]
+    /// What the main blocks' matrices become
+    #[arg(long = "type", value_name = "TYPE", ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(Mix::ALL.iter().map(|mix| mix.name())).try_map(|name| name.parse::<Mix>()))]
     mix: Mix,
     /// Carry over tensors that the model has no use for, instead of refusing the file
     #[arg(long)]
