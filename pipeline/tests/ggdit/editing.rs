@@ -100,6 +100,17 @@ fn a_prompts_file_gives_each_image_its_own_loras_and_picture() {
 }
 
 #[test]
+fn a_strength_and_a_mask_on_the_command_line_hold_for_each_line_s_picture() {
+    let folder = Folder::new();
+    image::GrayImage::from_fn(32, 32, |x, _| [8 * x as u8].into()).save(folder.join("in.png")).unwrap();
+    let flags = format!("-m demo {QUICK} --seed 1 --strength 0.4 --mask in.png");
+    folder.succeed(&format!("generate star {flags} --image in.png -o single.png"));
+    folder.write("lines", r#"{"prompt": "star", "image": "in.png", "output": "line.png"}"#);
+    folder.succeed(&format!("generate --prompts lines {flags}"));
+    assert_eq!(folder.pixels("line.png"), folder.pixels("single.png"));
+}
+
+#[test]
 fn strength_decides_how_much_stays_and_a_mask_keeps_the_rest_exactly() {
     let mut pipeline = open(&ModelFiles::demo(), None);
     let first = generate(&mut pipeline, &request(STAR, 128, 2));

@@ -114,13 +114,17 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (mut lines, request) = (args.lines()?, args.request()?);
+    let (mut lines, mut request) = (args.lines()?, args.request()?);
     crate::batch::refuse_repeated_outputs(&mut lines);
     let batch = Batch::new(request.clone(), args.count, args.shard, args.output.as_deref(), args.prompts.is_some())?;
     // Any line of a prompts file may have a scale of its own.
     let cfg = args.cfg.filter(|_| args.prompts.is_none());
     let files = locate::for_generation(args.model.as_deref(), &args.components, cfg, args.yes)?;
     let mut pipeline = Pipeline::open(&files, &args.device.options())?;
+    if args.prompts.is_some() && request.image.is_none() {
+        // These wait for each line's own picture.
+        (request.strength, request.mask) = (None, None);
+    }
     let settings = pipeline.settings(&request)?;
     introduce(&pipeline, &settings);
     if args.model.as_deref().is_some_and(is_demo) {

@@ -12,6 +12,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 const MAX_BYTES: u64 = 256_000_000;
+const MAX_LINES: usize = 1_000_000;
 
 /// A line that is not blank.
 pub struct Line {
@@ -94,22 +95,27 @@ fn stays_inside(path: &Path) -> bool {
 pub fn read(path: &Path) -> Result<Vec<Line>> {
     let attempt = || {
         let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-        let mut bytes = Vec::new();
-        source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than {} MB; split it", MAX_BYTES / 1_000_000);
-        let lines = parse(&bytes);
+        let (mut bytes, is_large) = (Vec::new(), path.metadata().is_ok_and(|file| file.len() > MAX_BYTES));
+        if is_large || source.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+            bail!("it is larger than {} MB; split it", MAX_BYTES / 1_000_000);
+        }
+        let lines = parse(&bytes)?;
         ensure!(!lines.is_empty(), "it holds no prompt");
         Ok(lines)
     };
     attempt().with_context(|| format!("cannot read prompts from {}", path.display()))
 }
 
-pub fn parse(bytes: &[u8]) -> Vec<Line> {
+pub fn parse(bytes: &[u8]) -> Result<Vec<Line>> {
     // A byte-order mark overrides the encoding named here.
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     let text = text.replace("\r\n", "\n");
     let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
-    let lines = cells(&lines.filter(|(line, _)| !line.is_empty()).collect::<Vec<_>>());
+    let lines: Vec<_> = lines.filter(|(line, _)| !line.is_empty()).take(MAX_LINES + 1).collect();
+    ensure!(lines.len() <= MAX_LINES, "it has more than {MAX_LINES} lines; split it");
+    let mut lines = cells(&lines);
+    // A spreadsheet writes a blank row as `""` or `,,`, and `copy` on Windows ends a file with Ctrl-Z.
+    lines.retain(|(line, _)| !line.chars().all(|character| ",;\u{1a}".contains(character)));
     // Among JSON Lines, other text is a mistake and not a prompt.
     let json_lines = 2 * lines.iter().filter(|(line, _)| is_object(line)).count() >= lines.len();
     let entry = |line: &str| {
@@ -118,7 +124,7 @@ pub fn parse(bytes: &[u8]) -> Vec<Line> {
         }
         if json_lines || is_object(line) { parse_object(line) } else { Ok(Entry::plain(line)) }
     };
-    lines.into_iter().map(|(line, number)| Line { number, entry: entry(&line) }).collect()
+    Ok(lines.into_iter().map(|(line, number)| Line { number, entry: entry(&line) }).collect())
 }
 
 /// Also true of an array's first object, and of Python's spelling, so that they are refused and not drawn.
@@ -136,6 +142,8 @@ fn parse_object(line: &str) -> Result<Entry> {
     })?;
     if let Some(output) = &entry.output {
         ensure!(stays_inside(output), "output {output:?} is not a file in the output folder");
+        // Each image's path is printed as one line.
+        ensure!(!output.to_string_lossy().contains(char::is_control), "output {output:?} has a control character");
     }
     Ok(entry)
 }
@@ -175,7 +183,7 @@ mod tests {
     use super::*;
 
     fn entries(bytes: &[u8]) -> Vec<Entry> {
-        parse(bytes).into_iter().map(|line| line.entry.unwrap()).collect()
+        parse(bytes).unwrap().into_iter().map(|line| line.entry.unwrap()).collect()
     }
 
     #[test]
@@ -185,8 +193,7 @@ mod tests {
         assert_eq!(clean[1].prompt, "\"a\" and \"b\"");
         assert_eq!((clean[2].prompt.as_str(), clean[2].seed), ("雪", Some(3)));
 
-        let saved =
-            "\u{feff}\"café, \"\"open\"\"\"\r\n\r\n\"a\" and \"b\"\t\r{\"prompt\": \"雪\", \"seed\": 3}\r\n \r\n";
+        let saved = "\u{feff}\"café, \"\"open\"\"\"\r\n\r\n\"a\" and \"b\"\t\r{\"prompt\": \"雪\", \"seed\": 3}\r\n \r\n\"\"\n,,\n;\n\x1a";
         assert_eq!(entries(saved.as_bytes()), clean);
         assert_eq!(entries(&saved.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), clean);
         assert_eq!(entries(&saved.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<_>>()), clean);
@@ -203,9 +210,15 @@ mod tests {
     fn a_bad_line_spoils_only_itself() {
         let file =
             b"{\"promt\": \"a\"}\n\ncaf\xe9\n{\"prompt\": \"a\", \"output\": \"../a.png\"}\na cat\n{red|blue} star";
-        let lines = parse(file);
+        let lines = parse(file).unwrap();
         let outcomes: Vec<_> = lines.iter().map(|line| (line.number, line.entry.is_ok())).collect();
         assert_eq!(outcomes, [(1, false), (3, false), (4, false), (5, true), (6, true)]);
+    }
+
+    #[test]
+    fn too_many_lines_and_an_output_of_two_lines_are_refused() {
+        assert!(parse(&b"a\n".repeat(MAX_LINES + 1)).is_err_and(|error| error.to_string().contains("split it")));
+        assert!(parse(br#"{"prompt": "a", "output": "a\nb.png"}"#).unwrap()[0].entry.is_err());
     }
 
     #[test]
@@ -216,7 +229,7 @@ mod tests {
         assert_eq!(entries(exported), clean);
         assert_eq!((clean[0].width, clean[0].seed), (Some(512), Some(u64::MAX)));
 
-        let lines = parse(b"// exported\n{\"prompt\": \"a\"}\n{\"prompt\": \"a\", \"steps\": 1.5}");
+        let lines = parse(b"// exported\n{\"prompt\": \"a\"}\n{\"prompt\": \"a\", \"steps\": 1.5}").unwrap();
         assert_eq!(lines.iter().map(|line| line.entry.is_ok()).collect::<Vec<_>>(), [false, true, false]);
     }
 
@@ -254,7 +267,7 @@ mod tests {
                     file.extend(FRAGMENTS[rng.usize(..FRAGMENTS.len())]);
                 }
             }
-            let lines = parse(&file);
+            let lines = parse(&file).unwrap();
             assert!(lines.is_sorted_by(|a, b| a.number < b.number), "{file:?}");
             refusals += lines.iter().filter(|line| line.entry.is_err()).count();
             for entry in lines.into_iter().filter_map(|line| line.entry.ok()) {
@@ -269,7 +282,7 @@ mod tests {
 
     #[test]
     fn any_prompts_survive_each_way_of_saving_them() {
-        const WORDS: &[&str] = &["a", "雪", "café", ",", "\"", "5\"", "'", "\\", "{red|blue}", "[b]", "x\ny"];
+        const WORDS: &[&str] = &["a", "雪", "café", "b,", "\"", "5\"", "'", "\\", "{red|blue}", "[b]", "x\ny"];
         let mut rng = fastrand::Rng::with_seed(0);
         for _ in 0..500 {
             let prompt =
