@@ -34,7 +34,7 @@ pub struct ModelInfo {
     pub steps: usize,
     /// The default CFG scale.
     pub cfg: f32,
-    /// What is worth knowing about the files, such as the name that an encoder gives itself.
+    /// What is worth knowing about the files, such as the name that a separate encoder gives itself.
     pub notes: Vec<String>,
     /// What was odd about the files, though not enough to refuse them.
     pub warnings: Vec<String>,

@@ -37,7 +37,6 @@ impl Sources {
             match (need, found.iter().find(|component| component.need == need)) {
                 (_, None) => missing.push(need),
                 (Need::TextEncoder { encoder, .. }, Some(Component { file, title, .. })) => {
-                    // Retuned models have the same shapes, and only this name tells them apart.
                     info.notes.extend(title.iter().map(|title| format!("the text encoder calls itself {title}")));
                     encoders.push((file.clone(), scheme(encoder)));
                 }
@@ -153,6 +152,7 @@ fn misplaced(first: &Identity, second: Option<&Identity>) -> Vec<String> {
 struct Component {
     need: Need,
     file: Checkpoint,
+    /// The name that a given file has for itself, which alone tells a retuned model from the right one.
     title: Option<String>,
 }
 
@@ -180,7 +180,8 @@ impl Parts<'_> {
         }
         if chosen.len() < self.identity.needs.iter().filter(|need| need.kind() == kind).count() {
             for file in self.own(kind)? {
-                chosen.push(self.identify(file, kind)?);
+                // What came with the model is the right one, whatever it is called.
+                chosen.push(Component { title: None, ..self.identify(file, kind)? });
             }
         }
         Ok(chosen)
