@@ -37,8 +37,8 @@ pub struct ModelFiles {
 pub(crate) struct StoredTokenizers {
     /// Tokenizers, and encoders that may hold one.
     pub paths: Vec<PathBuf>,
-    /// The starter to install if none of those fits.
-    pub starter: Option<String>,
+    /// The command to run if none of those fits.
+    pub install_command: Option<String>,
 }
 
 /// A model whose files are part of the program.

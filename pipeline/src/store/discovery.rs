@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use model_probe::{Encoder, Family, Identity, Kind, Need, Vae};
 
-use super::{Catalogue, Role, Starter, Store};
+use super::{Catalogue, Role, Starter, Store, tokenizers};
 use crate::error::refuse;
 use crate::sources::{Sources, open_transformer};
 use crate::{Checkpoint, Error, ModelFiles, Result};
@@ -78,12 +78,10 @@ pub fn discover(
         paths.filter(|path| path.is_file()).collect()
     };
     let mut starters = catalogue.starters().iter().filter(|starter| starter.family == release.family);
-    files.stored_tokenizers.starter = starters.clone().next().map(|starter| starter.name.clone());
+    files.stored_tokenizers.install_command = tokenizers::install_command(starters.clone());
     // Another family's vocabulary can be of the same kind and have other tokens.
-    for role in [Role::Tokenizer, Role::TextEncoder] {
-        let relatives = installed.iter().filter(|starter| starter.family == release.family);
-        files.stored_tokenizers.paths.extend(relatives.flat_map(|starter| stored(starter, role)));
-    }
+    let relatives = installed.iter().filter(|starter| starter.family == release.family);
+    files.stored_tokenizers.paths.extend(relatives.filter_map(|starter| Some(store?.tokenizers(starter))).flatten());
     if needs.is_empty() {
         return Ok(Vec::new());
     }

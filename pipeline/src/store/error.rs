@@ -1,3 +1,5 @@
+//! Why the store or the hub refused or failed.
+
 use std::io;
 use std::path::{Path, PathBuf};
 

@@ -39,30 +39,33 @@ pub(super) struct Pin {
 impl Hub {
     /// The hub at `endpoint`, with no token and no cache.
     pub fn new(endpoint: &str) -> Self {
-        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
+        Self::with_timeout(endpoint, None)
+    }
+
+    fn with_timeout(endpoint: &str, seconds: Option<u64>) -> Self {
         let timeout = Duration::from_secs(seconds.unwrap_or(30).clamp(1, 3600));
         let endpoint = endpoint.trim_end_matches('/').into();
         Self { endpoint, token: None, offline: false, cache: None, agent: http::agent(timeout), timeout }
     }
 
     /// The hub as `huggingface_hub` would find it: by `HF_ENDPOINT`, `HF_TOKEN` or the saved login, `HF_HUB_OFFLINE`,
-    /// and `HF_HUB_CACHE` or `HF_HOME`.
+    /// `HF_HUB_DOWNLOAD_TIMEOUT`, and `HF_HUB_CACHE` or `HF_HOME`.
     pub fn from_env() -> Self {
         let folder = |name| variable(name).map(PathBuf::from);
         let caches = || folder("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
         let home = folder("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
         let saved_token = || std::fs::read_to_string(home.as_ref()?.join("token")).ok();
         let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
         Self {
             token: variable("HF_TOKEN").or_else(saved_token).map(|token| token.trim().into()),
             offline: ["1", "on", "yes", "true"].contains(&offline.as_str()),
             cache: folder("HF_HUB_CACHE").or_else(|| Some(home?.join("hub"))),
-            ..Self::new(variable("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT))
+            ..Self::with_timeout(variable("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT), seconds)
         }
     }
 
     /// Whether `text` is an address for [`Self::open`], and not a path.
-    #[doc(hidden)]
     pub fn is_address(text: &str) -> bool {
         ["https://", "http://", "hf://"].iter().any(|scheme| text.starts_with(scheme))
     }

@@ -14,6 +14,7 @@ use model_probe::starters::{Component, Starter};
 use super::checksum::Checksum;
 use super::download::{Transfer, partial};
 use super::error::at;
+use super::tokenizers::vocabulary;
 use super::{Error, Hub, Result, Store, holds, remove_if_there};
 
 /// What is happening to one file of an install.
@@ -58,8 +59,7 @@ impl Store {
         if let Some(other) = components.iter().find(|component| !starter.components.contains(component)) {
             return Err(Error::Invalid(format!("{} is not a file of {}", other.file, starter.name)));
         }
-        let store_lock = self.lock_file("store")?;
-        store_lock.lock_shared().map_err(at(&self.root))?;
+        let _store_lock = self.share()?;
         let pins = self.to_download(components, hub).into_iter().map(|component| Ok((component, hub.pin(component)?)));
         let pins: Vec<_> = pins.collect::<Result<_>>()?;
         let to_come = pins.iter().map(|(component, pin)| pin.size.saturating_sub(self.bytes_here(component)));
@@ -122,7 +122,7 @@ impl Store {
             return Ok(0);
         }
         let mut freed = 0;
-        for file in [partial(&path), path.clone()] {
+        for file in [partial(&path), vocabulary(&path), path.clone()] {
             freed += file.symlink_metadata().ok().filter(|found| found.is_file()).map_or(0, |found| found.len());
             remove_if_there(&file)?;
         }
@@ -139,6 +139,12 @@ impl Store {
             // Some network file systems cannot say.
             _ => Ok(()),
         }
+    }
+
+    /// Holds off removals until the file is dropped.
+    pub(super) fn share(&self) -> Result<File> {
+        let lock = self.lock_file("store")?;
+        lock.lock_shared().map(|()| lock).map_err(at(&self.root))
     }
 
     fn lock_component(&self, transfer: &mut Transfer) -> Result<File> {

@@ -20,6 +20,7 @@ mod error;
 mod http;
 mod hub;
 mod install;
+mod tokenizers;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -116,7 +117,6 @@ impl Store {
                 Role::Unconditional => given.unconditional_model = Some(path),
                 Role::Vae => given.vae = Some(path),
                 Role::ControlNet => given.controlnet = Some(path),
-                Role::Tokenizer => given.stored_tokenizers.paths.push(path),
                 // A manifest need not say of what kind an encoder is.
                 Role::TextEncoder if given_encoders.is_empty() || !given_encoders.contains(&encoder_of(&path)) => {
                     given.text_encoders.push(path);
@@ -124,6 +124,8 @@ impl Store {
                 _ => {}
             }
         }
+        given.stored_tokenizers.paths.extend(self.tokenizers(starter));
+        given.stored_tokenizers.install_command = tokenizers::install_command([starter].into_iter());
         given.variant.get_or_insert_with(|| starter.variant.clone());
         given
     }
@@ -142,7 +144,7 @@ impl Store {
         fs::create_dir_all(self.root.join("installed")).map_err(at(&self.root))?;
         let record = Record { version: RECORD_VERSION, starter: starter.clone() };
         let json = serde_json::to_vec_pretty(&record).map_err(|error| at(&path)(error.into()))?;
-        crate::output::replace(&path, &json).map_err(|error| Error::Invalid(error.to_string()))
+        write_file(&path, &json)
     }
 }
 
@@ -191,6 +193,12 @@ fn read_record(path: &Path) -> Result<Starter> {
 /// Whether `path` is a file of `component`'s size.
 fn holds(path: &Path, component: &Component) -> bool {
     path.metadata().is_ok_and(|found| found.is_file() && component.size.is_none_or(|size| size == found.len()))
+}
+
+/// The file appears whole or not at all.
+fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let persist = |draft: tempfile::NamedTempFile| draft.persist(path).map_err(|failure| failure.error);
+    crate::output::draft(path, bytes).and_then(persist).map(drop).map_err(at(path))
 }
 
 fn remove_if_there(path: &Path) -> Result<()> {

@@ -64,7 +64,7 @@ fn own(encoder: &Checkpoint, scheme: Scheme, sources: &Sources) -> Result<Tokeni
     let files = sources.bundled.iter().cloned().chain(beside).flat_map(|folder| files_in(&folder));
     let found = first_that_fits(&files.chain(sources.stored.paths.clone()).collect::<Vec<_>>(), scheme)?;
     found.map(|(_, tokenizer)| tokenizer).ok_or_else(|| {
-        let install = sources.stored.starter.as_ref().map(|name| format!(", or run `ggdit install {name} --components`"));
+        let install = sources.stored.install_command.as_ref().map(|command| format!(", or run `{command}`"));
         Error::Invalid(format!(
             "{}: this text encoder has no {scheme:?} tokenizer inside or beside it; give its tokenizer.json with --tokenizer{}",
             encoder.name(),
@@ -108,7 +108,7 @@ fn read(path: &Path, scheme: Scheme) -> Result<Option<Tokenizer>> {
         return read(&file.ok_or_else(|| invalid(&origin, "the folder has no tokenizer.json"))?, scheme);
     }
     let mut file = File::open(path).map_err(|error| invalid(&origin, error))?;
-    let mut bytes = Vec::new();
+    let (mut bytes, is_large) = (Vec::new(), file.metadata().is_ok_and(|file| file.len() > MAX_BYTES));
     let mut read_more = |bytes: &mut Vec<u8>, count| {
         file.by_ref().take(count).read_to_end(bytes).map_err(|error| invalid(&origin, error))
     };
@@ -117,7 +117,7 @@ fn read(path: &Path, scheme: Scheme) -> Result<Option<Tokenizer>> {
     if bytes.starts_with(b"GGUF") || bytes.ends_with(b"\0\0\0\0{") {
         return embedded(&Checkpoint::open(path)?, scheme);
     }
-    if read_more(&mut bytes, MAX_BYTES)? as u64 == MAX_BYTES {
+    if is_large || read_more(&mut bytes, MAX_BYTES)? as u64 == MAX_BYTES {
         return Err(invalid(&origin, format!("it is larger than {} MB", MAX_BYTES / 1_000_000)));
     }
     let inner = parse(&bytes, path, scheme).map_err(|error| invalid(&origin, error))?;

@@ -5,7 +5,7 @@ use std::fs;
 use ggdit::ModelFiles;
 use ggdit::store::{Catalogue, discover};
 
-use crate::mock_hub::{COMMIT, ENCODER, MODEL, MockHub, VAE, demo_file, manifest};
+use crate::mock_hub::{ENCODER, MODEL, MockHub, VAE, demo_file, manifest};
 use crate::support::{Folder, QUICK};
 
 fn with(files: &[(&str, &str)]) -> Folder {
@@ -78,12 +78,9 @@ fn an_encoder_without_a_tokenizer_takes_the_one_that_the_named_command_installs(
     let (hub, folder) = (MockHub::new([]), Folder::new());
     let files = hub.publish_flux(&folder);
     let found = format!("generate fog -m {} {QUICK}", files.transformer.display());
-    hub.refuse(&folder, &found, "--tokenizer, or run `ggdit install tiny-flux --components`");
-    hub.succeed(&folder, "install tiny-flux --components");
-    // The store's copies would tie with the files beside the model.
-    for file in ["text-encoder/COMMIT/clip", "text-encoder/COMMIT/t5", "vae/COMMIT/vae"] {
-        fs::remove_file(folder.join(&format!(".store/components/toy/{}", file.replace("COMMIT", COMMIT)))).unwrap();
-    }
+    hub.refuse(&folder, &found, "--tokenizer, or run `ggdit install tiny-flux --tokenizers`");
+    hub.succeed(&folder, "install tiny-flux --tokenizers");
+    assert_eq!(["clip", "t5", "vae", "vocab.json"].map(|name| hub.ranges(name).len()), [0, 0, 0, 1]);
     folder.succeed(&found);
     folder.succeed(&format!("generate fog {files} {QUICK}"));
 }

@@ -4,8 +4,8 @@ use std::path::Path;
 use ggdit::{Checkpoint, Error, ModelFiles, Options, Pipeline};
 use serde_json::json;
 
-use crate::mock_hub::MockHub;
-use crate::support::{DEMO, Folder, QUICK, generate, open, request};
+use crate::mock_hub::{ENCODER, MockHub};
+use crate::support::{DEMO, Folder, QUICK, generate, open, psnr, request};
 
 /// One F32 safetensors file of these demo files, each below its prefix.
 fn safetensors(parts: &[(&str, &str)]) -> Vec<u8> {
@@ -41,6 +41,7 @@ fn a_pipeline_folder_needs_no_other_path_and_its_scheduler_wins() {
     }
     let expected = pixels(&folder, "demo");
     assert_eq!(pixels(&folder, "pipe"), expected);
+    assert!(open(&ModelFiles::new(folder.join("pipe")), None).model().notes.is_empty());
     assert_eq!(pixels(&folder, "pipe/transformer --text-encoder pipe --vae pipe"), expected);
     folder.write("pipe/scheduler/scheduler_config.json", r#"{"shift": 1.5}"#);
     assert_ne!(pixels(&folder, "pipe"), expected);
@@ -79,15 +80,21 @@ fn an_all_in_one_checkpoint_needs_only_a_tokenizer_beside_it() {
 
     // The starter lists no tokenizer, since its encoder holds one.
     let (hub, arguments) = (MockHub::new([]), format!("generate star -m all.safetensors {QUICK}"));
-    hub.refuse(&folder, &arguments, "`ggdit install tiny --components`");
-    hub.succeed(&folder, "install tiny --components");
-    folder.succeed(&arguments);
+    hub.refuse(&folder, &arguments, "`ggdit install tiny --tokenizers`");
+    let as_encoder = format!("generate star -m tiny --yes --text-encoder all.safetensors {QUICK}");
+    hub.refuse(&folder, &as_encoder, "`ggdit install tiny --tokenizers`");
+    hub.succeed(&folder, "install tiny --tokenizers");
+    assert_eq!(hub.ranges(ENCODER), ["bytes=0-131071"]);
+    folder.succeed(&as_encoder);
+    assert!(psnr(&pixels(&folder, "all.safetensors"), &pixels(&folder, "demo")) > 60.0);
+    hub.succeed(&folder, "remove tiny");
+    assert!(folder.list(".store/components").is_empty());
 
     folder.write("tokenizer.json", fs::read(Path::new(DEMO).join("tokenizer.json")).unwrap());
     let mut request = request("a green star", 32, 2);
     request.cfg = Some(1.0);
     let [found, expected] = [files, ModelFiles::demo()].map(|files| generate(&mut open(&files, None), &request).pixels);
-    assert!(crate::support::psnr(&found, &expected) > 60.0);
+    assert!(psnr(&found, &expected) > 60.0);
 }
 
 #[test]

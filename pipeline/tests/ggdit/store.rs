@@ -144,6 +144,15 @@ fn one_encoder_or_tokenizer_of_two_replaces_only_its_own_kind() {
 }
 
 #[test]
+fn a_tokenizer_among_an_encoder_s_tensors_is_not_offered_alone() {
+    let (hub, folder, mut manifest) = (MockHub::new([]), Folder::new(), manifest());
+    manifest["files"]["encoder"]["file"] = "encoder.safetensors".into();
+    folder.write("starters.json", manifest.to_string());
+    hub.refuse(&folder, "install tiny --tokenizers", "use --components");
+    assert!(hub.state().seen.is_empty() && folder.succeed("list").stdout.is_empty());
+}
+
+#[test]
 fn free_space_is_checked_before_any_download() {
     let (hub, folder, mut manifest) = (MockHub::new([]), Folder::new(), manifest());
     manifest["files"]["encoder"]["size"] = (1u64 << 60).into();

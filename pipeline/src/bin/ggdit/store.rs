@@ -16,14 +16,23 @@ pub struct ListArgs {
     json: bool,
 }
 
+const INSTALL_EXAMPLES: &str = "\
+Examples:
+  ggdit install ernie-image-turbo
+  ggdit install z-image-turbo --components
+  ggdit install flux1-schnell --tokenizers";
+
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  ggdit install ernie-image-turbo\n  ggdit install z-image-turbo --components")]
+#[command(after_help = INSTALL_EXAMPLES)]
 pub struct InstallArgs {
     /// One of `ggdit starters`
     name: String,
     /// Only the text encoders, tokenizer and VAE, for a transformer that you have
     #[arg(long)]
     components: bool,
+    /// Only the tokenizers, for text encoders that you have
+    #[arg(long, conflicts_with = "components")]
+    tokenizers: bool,
     /// Accepted as `generate` takes it; `install` never asks
     #[arg(short, long, hide = true)]
     yes: bool,
@@ -105,9 +114,17 @@ pub fn install(args: &InstallArgs) -> Result<()> {
     let starter =
         starter.with_context(|| format!("no starter is called {}; `ggdit starters` lists them", args.name))?;
     let mut components = starter.components.clone();
-    components.retain(|file| !args.components || matches!(file.role, Role::TextEncoder | Role::Tokenizer | Role::Vae));
-    fetch(&store, &starter, &components, true)?;
-    let what = if args.components { "the components of " } else { "" };
+    let what = if args.tokenizers {
+        store.install_tokenizers(&starter, &Hub::from_env())?;
+        "the tokenizers of "
+    } else if args.components {
+        components.retain(|file| matches!(file.role, Role::TextEncoder | Role::Tokenizer | Role::Vae));
+        fetch(&store, &starter, &components, true)?;
+        "the components of "
+    } else {
+        fetch(&store, &starter, &components, true)?;
+        ""
+    };
     terminal::print(&format!("installed {what}{} in {}", starter.name, store.root().display()))
 }
 
