@@ -33,6 +33,7 @@ fn the_demo_says_what_it_is_and_never_overwrites() {
     for _ in 0..2 {
         let outcome = folder.succeed(&format!("generate Red/star? -m demo {QUICK} --seed 3"));
         assert!(outcome.stderr.contains("draws one coloured shape, at 256x256"));
+        assert!(!outcome.stderr.contains("calls itself"), "{}", outcome.stderr);
     }
     assert_eq!(folder.list("."), ["red-star-3-2.png", "red-star-3.png"]);
 }
@@ -62,9 +63,7 @@ fn the_png_carries_its_settings_in_any_script() {
     Negative prompt: blur
     Steps: 2, Sampler: Euler, CFG scale: 1.1, Seed: 5, Size: 32x32, Model: demo, Precision: exact, Version: ggdit VERSION
     ");
-    insta::assert_snapshot!(text("ggdit"), @r#"
-    {"version":1,"prompt":"雪","negative_prompt":"blur","width":32,"height":32,"steps":2,"cfg":1.1,"seed":5,"sampler":"euler","model":"demo","family":"ernie-image","variant":"turbo","precision":"exact","files":{"model":["demo"]}}
-    "#);
+    insta::assert_snapshot!(text("ggdit"), @r#"{"version":1,"prompt":"雪","negative_prompt":"blur","width":32,"height":32,"steps":2,"cfg":1.1,"seed":5,"sampler":"euler","model":"demo","family":"ernie-image","variant":"turbo","precision":"exact","files":{"model":["demo"]}}"#);
 }
 
 #[test]
@@ -104,11 +103,22 @@ fn inspect_shows_a_file_as_stored_without_its_control_characters() {
 }
 
 #[test]
-fn help_has_examples_and_completions_know_the_flags() {
+fn no_color_takes_the_colours_out_of_help_and_usage_errors() {
     let folder = Folder::new();
-    let help = Outcome::of(folder.command("generate --help").env("NO_COLOR", "1").env("CLICOLOR_FORCE", "1")).stdout;
-    assert!(help.contains("Examples:") && !help.contains('\u{1b}'));
-    assert!(folder.succeed("completions bash").stdout.contains("--max-memory"));
+    for (arguments, no_color) in
+        [("generate --help", ""), ("generate --help", "1"), ("generate", ""), ("generate", "1")]
+    {
+        let outcome = Outcome::of(folder.command(arguments).env("NO_COLOR", no_color).env("CLICOLOR_FORCE", "1"));
+        let text = outcome.stdout + &outcome.stderr;
+        assert!(text.contains("Usage:") && text.contains('\u{1b}') == no_color.is_empty(), "{text}");
+    }
+}
+
+#[test]
+fn completions_know_the_flags_and_their_values() {
+    let folder = Folder::new();
+    let script = folder.succeed("completions bash").stdout;
+    assert!(["--max-memory", "dpmpp-2m", "Q4_K_M"].iter().all(|word| script.contains(word)));
     assert_eq!(folder.succeed("--version").stdout, concat!("ggdit ", env!("CARGO_PKG_VERSION"), "\n"));
 }
 
