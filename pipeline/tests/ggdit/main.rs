@@ -6,6 +6,9 @@ mod demo;
 mod discovery;
 mod editing;
 mod families;
+#[allow(dead_code, reason = "model-probe's own tests use the rest")]
+#[path = "../../../model-probe/tests/probe/key_list.rs"]
+mod key_lists;
 mod library;
 mod memory;
 mod mock_hub;

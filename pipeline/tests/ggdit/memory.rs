@@ -1,8 +1,9 @@
 use std::io::Write;
 use std::ops::ControlFlow;
 
-use ggdit::{Device, Error, Event, Image, ModelFiles, Options, Pipeline, Plan, Request, Stage, StagePlan};
+use ggdit::{Checkpoint, Device, Error, Event, Image, ModelFiles, Options, Pipeline, Plan, Request, Stage, StagePlan};
 
+use crate::key_lists::KeyList;
 use crate::support::{DEMO, generate, open, psnr, request};
 
 #[track_caller]
@@ -137,4 +138,20 @@ fn a_gpu_streams_no_more_blocks_than_it_must() {
     let streamed = plan(Some(resident.planned_bytes - 1));
     assert!(streamed.planned_bytes < resident.planned_bytes);
     assert!((f64::EPSILON..1.0).contains(&stage(&streamed, Stage::Denoise).streamed_share));
+}
+
+#[test]
+fn the_published_ernie_transformer_fits_the_cards_that_it_is_said_to() {
+    let list = include_str!("../../../model-probe/tests/headers/ernie-image-Q4_K_M.reconstructed.txt");
+    let file = Checkpoint::from_shapes("turbo.gguf", KeyList::parse(list.split_once('\n').unwrap().1).0);
+    let plan = |side, max_memory| {
+        let mut options = Options::default();
+        options.max_memory = Some(max_memory);
+        let report = ggdit::probe(&file, &ModelFiles::default(), &request("", side, 8), &options).unwrap();
+        stage(&report.memory.unwrap().plan, Stage::Denoise).clone()
+    };
+    let (resident, streamed) = (plan(1024, 6_000_000_000), plan(1024, 2_500_000_000));
+    assert!(resident.streamed_share == 0.0 && resident.peak_bytes <= file.file_len() + 800_000_000, "{resident:?}");
+    assert!(streamed.streamed_share > 0.0 && streamed.peak_bytes <= 2_500_000_000, "{streamed:?}");
+    assert_eq!(plan(2048, 8_000_000_000).streamed_share, 0.0);
 }
