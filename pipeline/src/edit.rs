@@ -64,9 +64,6 @@ impl Edit {
         warnings: &mut Vec<String>,
     ) -> Result<Option<Self>> {
         let (Some(picture), Some(strength)) = (&request.image, settings.strength) else { return Ok(None) };
-        if grid.frames > 1 {
-            refuse!("{}: a picture can start only another picture, not a video; ask for one frame", picture.name());
-        }
         let steps = schedule.cfg.len();
         let skipped = ((steps as f64 - steps as f64 * strength) as usize).min(steps - 1);
         schedule.sigmas.drain(..skipped);

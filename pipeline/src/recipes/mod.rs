@@ -1,6 +1,6 @@
 //! What is particular to each family: its prompt template, its models, its latent and its sigmas.
 //!
-//! This is the only place in the crate that knows one family from another.
+//! No stage, sampler or planner knows one family from another.
 
 mod ernie_image;
 mod flux1;

@@ -57,25 +57,20 @@ impl Posterior {
     /// A draw from it, as normalized `[tokens, channels]`. It takes from `generator` what diffusers does.
     pub fn sample(&self, generator: &mut Generator) -> Vec<f32> {
         let (noise, pixels) = (generator.randn(self.moments.len() / 2), pixel_grid(self.grid).tokens());
-        self.tokens(|pixel, channel| noise[channel * pixels + pixel])
+        let (channels, LatentStatistics { mean, std, .. }) = (noise.len() / pixels, &self.statistics);
+        self.layout.gather(noise.len(), self.grid, |pixel, channel, column| {
+            let moments = &self.moments[2 * channels * pixel + channel..];
+            let value =
+                moments[0] + (0.5 * moments[channels].clamp(-30.0, 20.0)).exp() * noise[channel * pixels + pixel];
+            let entry = if mean.len() == channels { channel } else { column };
+            (value - mean[entry]) / std[entry]
+        })
     }
 
     /// One normalized value of its mean, for a VAE whose statistics go by channel.
     pub fn mode(&self, pixel: usize, channel: usize) -> f32 {
         let LatentStatistics { mean, std, .. } = &self.statistics;
         (self.moments[2 * mean.len() * pixel + channel] - mean[channel]) / std[channel]
-    }
-
-    /// The latent that lies `deviations(pixel, channel)` from the mean, as normalized `[tokens, channels]`.
-    pub fn tokens(&self, deviations: impl Fn(usize, usize) -> f32) -> Vec<f32> {
-        let (len, LatentStatistics { mean, std, .. }) = (self.moments.len() / 2, &self.statistics);
-        let channels = len / pixel_grid(self.grid).tokens();
-        self.layout.gather(len, self.grid, |pixel, channel, column| {
-            let moments = &self.moments[2 * channels * pixel + channel..];
-            let value = moments[0] + (0.5 * moments[channels].clamp(-30.0, 20.0)).exp() * deviations(pixel, channel);
-            let entry = if mean.len() == channels { channel } else { column };
-            (value - mean[entry]) / std[entry]
-        })
     }
 }
 

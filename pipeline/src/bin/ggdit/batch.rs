@@ -4,14 +4,13 @@
 //! same files as a single run.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ggdit::{Image, Request, Settings};
 
+use crate::inspect_picture::is_png;
 use crate::prompts::{Entry, Line};
 use crate::terminal;
 
@@ -122,9 +121,8 @@ pub fn refuse_repeated_outputs(lines: &mut [Line]) {
 
 /// Whether `path` holds something that is no picture, and has no extension that asks for one.
 fn is_another_kind_of_file(path: &Path) -> bool {
-    let mut start = [0; 4];
-    let mut read = || File::open(path).and_then(|mut file| file.read_exact(&mut start));
-    path.extension().is_none() && path.is_file() && read().is_ok() && start != *b"\x89PNG"
+    let has_content = path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+    path.extension().is_none() && has_content && !is_png(path)
 }
 
 impl Destination {

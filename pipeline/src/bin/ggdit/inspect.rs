@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use dit_models::checkpoint::Checkpoint;
+use ggdit::Checkpoint;
 use gguf_format::{Value, printable};
 use serde_json::json;
 
