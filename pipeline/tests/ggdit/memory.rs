@@ -1,5 +1,6 @@
 use std::io::Write;
 use std::ops::ControlFlow;
+use std::path::Path;
 
 use ggdit::{Checkpoint, Device, Error, Event, Image, ModelFiles, Options, Pipeline, Plan, Request, Stage, StagePlan};
 
@@ -17,30 +18,57 @@ fn stage(plan: &Plan, stage: Stage) -> &StagePlan {
     plan.stages.iter().find(|plan| plan.stage == stage).unwrap()
 }
 
-#[test]
-fn every_family_keeps_to_its_plans_and_they_give_the_same_pixels() {
+fn fixture(family: &str, folder: &Path) -> ModelFiles {
+    let written = xtask::fixtures::write(family, folder).unwrap();
+    let mut files = ModelFiles::new(written.transformer);
+    (files.text_encoders, files.vae) = (written.text_encoders, Some(written.vae));
+    (files.unconditional_model, files.low_noise_model) = (written.unconditional_model, written.low_noise_model);
+    files
+}
+
+/// `None`, after saying so, if there is no GPU.
+fn open_cuda(files: &ModelFiles, max_memory: Option<u64>) -> Option<Pipeline> {
+    let mut options = Options::default();
+    (options.device, options.max_memory) = (Device::Cuda(0), max_memory);
+    match Pipeline::open(files, &options) {
+        Err(Error::Device(ggml_kernels::Error::NoDevice(reason))) => {
+            writeln!(std::io::stderr(), "SKIPPED the pipeline on CUDA: {reason}").unwrap();
+            None
+        }
+        opened => Some(opened.unwrap()),
+    }
+}
+
+/// Everything resident, then `repeats` images in the memory that the largest stage needs alone.
+fn check_every_family(open: impl Fn(&ModelFiles, Option<u64>) -> Option<Pipeline>, side: usize, repeats: usize) {
     for family in xtask::families() {
         let folder = tempfile::tempdir().unwrap();
-        let written = xtask::fixtures::write(family, folder.path()).unwrap();
-        let mut files = ModelFiles::new(written.transformer);
-        (files.text_encoders, files.vae) = (written.text_encoders, Some(written.vae));
-        (files.unconditional_model, files.low_noise_model) = (written.unconditional_model, written.low_noise_model);
-        let mut request = request("a lighthouse", 64, 2);
+        let (files, mut request) = (fixture(family, folder.path()), request("a lighthouse", side, 2));
         request.frames = family.starts_with("wan").then_some(5);
 
-        let mut roomy = open(&files, None);
+        let Some(mut roomy) = open(&files, None) else { return };
         let resident = generate(&mut roomy, &request);
         assert_kept_to_plan(&resident, u64::MAX);
 
         let budget = roomy.plan(&request).unwrap().stages.iter().map(|stage| stage.peak_bytes).max().unwrap();
         assert!(budget < resident.memory.planned_bytes, "{family}");
-        let mut tight = open(&files, Some(budget));
-        for _ in 0..2 {
+        let mut tight = open(&files, Some(budget)).unwrap();
+        for _ in 0..repeats {
             let staged = generate(&mut tight, &request);
             assert_kept_to_plan(&staged, budget);
             assert_eq!(staged.pixels, resident.pixels, "{family}");
         }
     }
+}
+
+#[test]
+fn every_family_keeps_to_its_plans_and_they_give_the_same_pixels() {
+    check_every_family(|files, max_memory| Some(open(files, max_memory)), 64, 2);
+}
+
+#[test]
+fn every_family_keeps_to_its_plans_on_cuda() {
+    check_every_family(open_cuda, 32, 1);
 }
 
 #[test]
@@ -59,9 +87,7 @@ fn a_tiled_decode_fits_less_memory_and_shows_the_same_picture() {
 #[test]
 fn a_video_is_tiled_too_and_reports_each_frame_of_each_tile() {
     let folder = tempfile::tempdir().unwrap();
-    let written = xtask::fixtures::write("wan-5b", folder.path()).unwrap();
-    let mut files = ModelFiles::new(written.transformer);
-    (files.text_encoders, files.vae) = (written.text_encoders, Some(written.vae));
+    let files = fixture("wan-5b", folder.path());
     let mut request = request("a lighthouse", 32, 1);
     (request.width, request.frames, request.cfg) = (Some(512), Some(5), Some(1.0));
     let mut roomy = open(&files, None);
@@ -99,17 +125,7 @@ fn memory_is_flat_over_many_images() {
 
 #[test]
 fn cuda_keeps_to_its_plans_and_streaming_changes_no_pixel() {
-    let open_cuda = |max_memory| {
-        let mut options = Options::default();
-        (options.device, options.max_memory) = (Device::Cuda(0), max_memory);
-        Pipeline::open(&ModelFiles::demo(), &options)
-    };
-    let mut roomy = match open_cuda(None) {
-        Err(Error::Device(ggml_kernels::Error::NoDevice(reason))) => {
-            return writeln!(std::io::stderr(), "SKIPPED the pipeline on CUDA: {reason}").unwrap();
-        }
-        opened => opened.unwrap(),
-    };
+    let Some(mut roomy) = open_cuda(&ModelFiles::demo(), None) else { return };
     let request = request("a star", 32, 2);
     let resident = generate(&mut roomy, &request);
     assert_kept_to_plan(&resident, u64::MAX);
@@ -117,7 +133,7 @@ fn cuda_keeps_to_its_plans_and_streaming_changes_no_pixel() {
     assert!(decibels > 35.0, "{decibels:.1} dB from the CPU");
 
     let budget = stage(&roomy.plan(&request).unwrap(), Stage::Denoise).peak_bytes - 1;
-    let mut tight = open_cuda(Some(budget)).unwrap();
+    let mut tight = open_cuda(&ModelFiles::demo(), Some(budget)).unwrap();
     assert!(stage(&tight.plan(&request).unwrap(), Stage::Denoise).streamed_share > 0.0);
     let streamed = generate(&mut tight, &request);
     assert_kept_to_plan(&streamed, budget);

@@ -11,7 +11,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-const MAX_BYTES: u64 = 256_000_000;
+const MAX_BYTES: u64 = 64_000_000;
 const MAX_LINES: usize = 1_000_000;
 
 /// A line that is not blank.
@@ -109,10 +109,11 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
 pub fn parse(bytes: &[u8]) -> Result<Vec<Line>> {
     // A byte-order mark overrides the encoding named here.
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    let too_many = |ending| text.matches(ending).nth(MAX_LINES).is_some();
+    ensure!(!too_many('\n') && !too_many('\r'), "it has more than {MAX_LINES} lines; split it");
     let text = text.replace("\r\n", "\n");
     let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
-    let lines: Vec<_> = lines.filter(|(line, _)| !line.is_empty()).take(MAX_LINES + 1).collect();
-    ensure!(lines.len() <= MAX_LINES, "it has more than {MAX_LINES} lines; split it");
+    let lines: Vec<_> = lines.filter(|(line, _)| !line.is_empty()).collect();
     let mut lines = cells(&lines);
     // A spreadsheet writes a blank row as `""` or `,,`, and `copy` on Windows ends a file with Ctrl-Z.
     lines.retain(|(line, _)| !line.chars().all(|character| ",;\u{1a}".contains(character)));
