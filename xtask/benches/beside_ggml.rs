@@ -2,7 +2,7 @@
 //!
 //! The contestants take turns and each keeps its best time, so that a busy machine favours none of them. One thread
 //! is timed by its CPU time. Every result is checked against F64 arithmetic.
-//! `docs/cpu-performance.md` has the command.
+//! `docs/performance.md` has the command.
 
 use std::time::Instant;
 
