@@ -1,6 +1,7 @@
 //! Owned handles to the driver's objects: the context, streams, events, and device and pinned memory.
 
 use std::ffi::{CStr, c_void};
+use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
@@ -19,7 +20,7 @@ pub(super) type Address = sys::CUdeviceptr;
 /// CUDA 12.4, the version of the embedded PTX.
 const OLDEST_DRIVER: i32 = 12_040;
 
-pub(super) fn check(result: CUresult, doing: &str) -> Result<()> {
+pub(super) fn check(result: CUresult, doing: impl Display) -> Result<()> {
     result.result().map_err(|error| {
         let text = error.error_string().map_or("unknown error".into(), CStr::to_string_lossy);
         Error::Device(format!("CUDA failed while {doing}: {text} ({result:?})"))

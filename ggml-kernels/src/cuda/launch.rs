@@ -126,7 +126,8 @@ impl<'a> Launch<'a> {
         };
         let mut launch = || {
             // SAFETY: the configuration outlives the call, and the caller vouches for the arguments.
-            check(unsafe { sys::cuLaunchKernelEx(&config, function.0, pointers.as_mut_ptr(), ptr::null_mut()) }, name)
+            let result = unsafe { sys::cuLaunchKernelEx(&config, function.0, pointers.as_mut_ptr(), ptr::null_mut()) };
+            check(result, format_args!("launching the kernel {name}"))
         };
 
         let Some(launches) = &mut *lock(&device.profile) else { return launch() };
