@@ -37,7 +37,7 @@ pub struct StagePlan {
     pub peak_bytes: u64,
     /// The share of its blocks' weights that stay on the host and travel for each use, from 0 to 1.
     pub streamed_share: f64,
-    /// The longest side of its tiles in pixels, if it works in tiles.
+    /// The most pixels that a side of its tiles has, if it works in tiles.
     pub tile: Option<usize>,
     /// The other stages whose weights may stay on the device meanwhile.
     pub beside: Vec<Stage>,
@@ -81,7 +81,7 @@ impl Plan {
     }
 }
 
-/// One line, such as `5.71 GB of 6.00 GB: one stage at a time, the VAE in tiles of 768`.
+/// One line, such as `5.71 GB of 6.00 GB: one stage at a time, the VAE in tiles of up to 768`.
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", Gigabytes(self.planned_bytes))?;
@@ -98,7 +98,7 @@ impl fmt::Display for Plan {
                 write!(f, ", {:.0}% of {stage}'s blocks streamed", streamed_share * 100.0)?;
             }
             if let Some(tile) = tile {
-                write!(f, ", {stage} in tiles of {tile}")?;
+                write!(f, ", {stage} in tiles of up to {tile}")?;
             }
         }
         Ok(())
