@@ -1,6 +1,3 @@
-use std::io::{BufRead, BufReader, Read};
-use std::process::Stdio;
-
 use gguf_format::{Metadata, TensorType, Writer};
 
 use crate::support::{FILES, Folder, Outcome, QUICK, read_png};
@@ -144,6 +141,9 @@ fn a_full_disk_is_one_line() {
 #[test]
 #[cfg(unix)]
 fn ctrl_c_stops_mid_run_and_leaves_nothing() {
+    use std::io::{BufRead, BufReader, Read};
+    use std::process::Stdio;
+
     let folder = Folder::new();
     let mut command = folder.command("generate star -m demo --steps 1000 --width 1024 --height 1024 --device cpu");
     let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
