@@ -32,7 +32,8 @@ fn open_cuda(files: &ModelFiles, max_memory: Option<u64>) -> Option<Pipeline> {
     (options.device, options.max_memory) = (Device::Cuda(0), max_memory);
     match Pipeline::open(files, &options) {
         Err(Error::Device(ggml_kernels::Error::NoDevice(reason))) => {
-            writeln!(std::io::stderr(), "SKIPPED the pipeline on CUDA: {reason}").unwrap();
+            // The test harness hides `eprintln!`, but not a direct write.
+            let _ = writeln!(std::io::stderr(), "SKIPPED the pipeline on CUDA: {reason}");
             None
         }
         opened => Some(opened.unwrap()),
