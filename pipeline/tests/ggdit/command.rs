@@ -141,8 +141,17 @@ fn a_full_disk_is_one_line() {
 #[test]
 #[cfg(unix)]
 fn ctrl_c_stops_mid_run_and_leaves_nothing() {
-    use std::io::{BufRead, BufReader, Read};
+    use std::io::{BufRead, BufReader, Read, Write};
     use std::process::Stdio;
+
+    // Under `nohup` or a script's `&`, the command inherits ignored signals, and rightly goes on ignoring them.
+    const HUP_INT_AND_TERM: u64 = 1 << 0 | 1 << 1 | 1 << 14;
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    if ignored.is_some_and(|signals| signals & HUP_INT_AND_TERM != 0) {
+        let _ = writeln!(std::io::stderr(), "SKIPPED the test of Ctrl-C: this process ignores signals");
+        return;
+    }
 
     let folder = Folder::new();
     let mut command = folder.command("generate star -m demo --steps 1000 --width 1024 --height 1024 --device cpu");
