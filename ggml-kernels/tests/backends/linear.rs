@@ -55,11 +55,11 @@ fn every_format<B: Backend>(subject: &Subject<B>) {
     }
 }
 
-/// Rows of whole K-quant blocks, and more of them than a kernel looks ahead.
+/// More K-quant blocks in a row than a kernel looks ahead, and enough rows for a steady estimate of the error.
 fn one_token<B: Backend>(subject: &Subject<B>) {
     let mut random = Random(13);
     for &format in Format::ALL {
-        let weights = [random.weights(format, 24, 11 * 256)];
+        let weights = [random.weights(format, 136, 11 * 256)];
         for precision in [Precision::Exact, Precision::Fast] {
             check_product(subject, 1, &weights, precision);
         }
