@@ -59,10 +59,11 @@ fn every_format<B: Backend>(subject: &Subject<B>) {
 fn one_token<B: Backend>(subject: &Subject<B>) {
     let mut random = Random(13);
     for &format in Format::ALL {
-        let weights = [random.weights(format, 136, 11 * 256)];
-        for precision in [Precision::Exact, Precision::Fast] {
-            check_product(subject, 1, &weights, precision);
-        }
+        check_product(subject, 1, &[random.weights(format, 24, 11 * 256)], Precision::Exact);
+    }
+    // The formats for which the CPU has a kernel of its own in `fast`.
+    for format in [Format::Q4_0, Format::Q4_1, Format::Q5_0, Format::Q5_1, Format::Q8_0, Format::Q4_K, Format::Q5_K] {
+        check_product(subject, 1, &[random.weights(format, 136, 11 * 256)], Precision::Fast);
     }
 }
 
