@@ -111,7 +111,11 @@ fn attention(bench: &mut Bench<'_>, cpu: &Cpu) -> Result<()> {
     for (tokens, heads, size) in [(TOKENS + 64, 32, HEAD), (4 * TOKENS + 64, 8, HEAD), (4096, 1, 512)] {
         let qkv = tensor(cpu, tokens, 3 * heads * size, Element::Activation)?;
         let flops = 4 * tokens * tokens * heads * size;
-        bench.time(format!("{tokens}x{heads}x{size}"), flops, || cpu.attention(qkv.chunks(), Attention::new(size)));
+        for precision in [Precision::Exact, Precision::Fast] {
+            bench.time(format!("{tokens}x{heads}x{size}/{precision:?}"), flops, || {
+                cpu.attention(qkv.chunks(), Attention::new(size).precision(precision))
+            });
+        }
     }
     Ok(())
 }
@@ -172,7 +176,7 @@ fn block(bench: &mut Bench<'_>, cpu: &Cpu) -> Result<()> {
             let mut x = cpu.convert(&input, 1.0, Element::Activation)?;
             let mut qkv = cpu.linear(&x, &matrices[0], normed)?;
             cpu.rope(qkv.slice_cols_mut(..2 * WIDTH), rope)?;
-            let attended = cpu.attention(qkv.chunks(), Attention::new(HEAD))?;
+            let attended = cpu.attention(qkv.chunks(), Attention::new(HEAD).precision(precision))?;
             cpu.linear_into(&attended, &matrices[1], Linear::plain(), Output::gated_residual(&mut x, &row))?;
             let hidden = cpu.linear(&x, &matrices[2], normed.gated(Activation::Gelu))?;
             cpu.linear_into(&hidden, &matrices[3], Linear::plain(), Output::gated_residual(&mut x, &row))

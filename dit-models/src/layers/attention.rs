@@ -104,7 +104,8 @@ impl<B: Backend> SelfAttention<B> {
             self.heads.position(b, qkv.view_mut(), self.norms.as_ref(), rope)?;
         }
         let [k, v] = qkv.slice_cols(queries..queries + 2 * keys).chunks();
-        let attention = Attention::new(size).sequences(sequences.lengths.iter().copied());
+        let attention =
+            Attention::new(size).precision(self.qkv.precision()).sequences(sequences.lengths.iter().copied());
         let attention = if sequences.causal { attention.causal() } else { attention };
         let attended = b.attention([qkv.slice_cols(..queries), k, v], attention)?;
 

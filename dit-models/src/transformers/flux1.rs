@@ -285,7 +285,8 @@ impl<B: Backend> DoubleBlock<B> {
             b.linear_into(input, &stream.qkv, Linear::normed(modulated(shift, scale)), output.view_mut())?;
             self.heads.position(b, output, Some(&stream.norms), table.rope_of(rows.clone()))?;
         }
-        let attended = b.attention(qkv.chunks(), Attention::new(self.heads.size))?;
+        let attention = Attention::new(self.heads.size).precision(self.image.qkv.precision());
+        let attended = b.attention(qkv.chunks(), attention)?;
         drop(qkv);
 
         for (stream, rows, modulation) in &streams {
@@ -330,7 +331,8 @@ impl<B: Backend> SingleBlock<B> {
         let mut hidden = b.empty(x.rows(), self.proj_out.cols(), Element::Activation)?;
         let mut qkv = b.linear(&*x, &self.qkv, branch.enter())?;
         self.heads.position(b, qkv.view_mut(), Some(&self.norms), rope)?;
-        b.attention_into(qkv.chunks(), Attention::new(self.heads.size), hidden.slice_cols_mut(..width))?;
+        let attention = Attention::new(self.heads.size).precision(self.qkv.precision());
+        b.attention_into(qkv.chunks(), attention, hidden.slice_cols_mut(..width))?;
         drop(qkv);
         let gelu = branch.enter().activation(Activation::GeluTanh);
         b.linear_into(&*x, &self.proj_mlp, gelu, hidden.slice_cols_mut(width..))?;

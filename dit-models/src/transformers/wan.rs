@@ -266,7 +266,7 @@ impl<B: Backend> Block<B> {
         };
         let (q, k) = (position(q, &self.attn1.norm_q)?, position(k, &self.attn1.norm_k)?);
         let attention = Attention::new(HEAD).sequences(vec![v.rows() / sequences; sequences]);
-        Ok(b.attention([q.view(), k.view(), v], attention)?)
+        Ok(b.attention([q.view(), k.view(), v], attention.precision(self.qkv.precision()))?)
     }
 
     fn add_text(&self, b: &B, x: ViewMut<'_, B>, contexts: &[Tensor<B>]) -> Result<()> {
@@ -284,7 +284,8 @@ impl<B: Backend> Block<B> {
         q = b.norm(&q, Norm::rms(self.eps).weight(&self.attn2.norm_q))?;
         let [k, v] = padded.chunks();
         let lengths = vec![(x.rows() / contexts.len(), TEXT_LEN); contexts.len()];
-        let attended = b.attention([q.view(), k, v], Attention::new(HEAD).cross_sequences(lengths))?;
+        let attention = Attention::new(HEAD).cross_sequences(lengths).precision(self.cross_q.precision());
+        let attended = b.attention([q.view(), k, v], attention)?;
         Ok(b.linear_into(&attended, &self.attn2.out, Linear::plain(), Output::residual(x))?)
     }
 }

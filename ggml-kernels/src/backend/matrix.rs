@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Backend, Tensor};
 
-/// How the matrices of a model's main blocks are multiplied.
+/// How a model's main blocks multiply.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
@@ -70,6 +70,7 @@ pub struct Matrix<B: Backend>(pub(crate) Arc<Stored<B>>);
 pub(crate) struct Stored<B: Backend> {
     pub rows: usize,
     pub cols: usize,
+    pub precision: Precision,
     pub weights: B::Weights,
     /// One F32 row.
     pub bias: Option<Tensor<B>>,
@@ -84,6 +85,11 @@ impl<B: Backend> Matrix<B> {
     /// The number of inputs.
     pub fn cols(&self) -> usize {
         self.0.cols
+    }
+
+    /// That of the handle that it was made through, if it is part of a block.
+    pub fn precision(&self) -> Precision {
+        self.0.precision
     }
 }
 

@@ -124,7 +124,8 @@ pub trait Backend: Clone + Send + Sync + 'static + Kernels + Operations<Self> {
             bias.view().require_f32("matrix", "bias", 1, rows)?;
         }
         let placement = self.policy().place(role, parts.iter().map(|part| part.byte_len() as u64).sum());
-        Ok(Matrix(Arc::new(matrix::Stored { rows, cols, weights: self.load_weights(parts, placement)?, bias })))
+        let weights = self.load_weights(parts, placement)?;
+        Ok(Matrix(Arc::new(matrix::Stored { rows, cols, precision: placement.precision, weights, bias })))
     }
 
     /// Makes `matrix` act as its packed weights plus `adapters`, in place of any earlier ones.

@@ -1,6 +1,6 @@
 //! What can be fused into each operation.
 
-use super::{Backend, Tensor, View, ViewMut};
+use super::{Backend, Precision, Tensor, View, ViewMut};
 use crate::Result;
 use crate::error::require;
 
@@ -207,6 +207,7 @@ pub struct Attention<'a, B: Backend> {
     pub(crate) head_size: usize,
     pub(crate) scale: f32,
     pub(crate) causal: bool,
+    pub(crate) precision: Precision,
     pub(crate) bias: Option<View<'a, B>>,
     /// The query rows and key rows of each sequence. Never empty by the time a backend sees it.
     pub(crate) sequences: Vec<(usize, usize)>,
@@ -215,7 +216,13 @@ pub struct Attention<'a, B: Backend> {
 impl<'a, B: Backend> Attention<'a, B> {
     /// One sequence, unmasked, with scores scaled by `1 / sqrt(head_size)`. The size is a multiple of 8.
     pub fn new(head_size: usize) -> Self {
-        Self { head_size, scale: (head_size as f32).sqrt().recip(), causal: false, bias: None, sequences: Vec::new() }
+        let scale = (head_size as f32).sqrt().recip();
+        Self { head_size, scale, causal: false, precision: Precision::Exact, bias: None, sequences: Vec::new() }
+    }
+
+    /// With [`Precision::Fast`], a backend may multiply in a narrower type than its activations have.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// Scales the scores by `scale`, which is positive, instead.

@@ -165,8 +165,10 @@ impl Block<'_> {
             self.sweep(
                 &|row| input(row).0,
                 finish.filter(|_| span.end == depth),
-                |first| strip(first, rows, |row| input(row).1),
-                |row_scales, col_scales, tile| isa.run(IntTile { tile, row_scales, col_scales }),
+                |first| [0, 1].map(|number| strip(first, rows, |row| input(row).1[number])),
+                |[row_scales, starts], col_scales, tile| {
+                    isa.run(IntTile { tile, starts, row_scales, col_scales, merge: Merge::Add })
+                },
             );
         }
     }
@@ -190,12 +192,12 @@ impl Block<'_> {
     }
 
     /// Calls `multiply` with each tile's `row_scales(first row)`, its columns' scales and its operands.
-    fn sweep<'i, T: Copy>(
+    fn sweep<'i, T>(
         &mut self,
         inputs: &dyn Fn(usize) -> &'i [f32],
         finish: Finish<'_>,
         row_scales: impl Fn(usize) -> T,
-        multiply: impl Fn(T, &[f32], Tile<'_>),
+        multiply: impl Fn(&T, &[f32], &mut Tile<'_>),
     ) {
         let (panel, stride, start) = (self.isa.panel(), self.stride, self.start.take());
         let mut next = strip(0, self.rows, inputs);
@@ -205,8 +207,8 @@ impl Block<'_> {
             self.start_rows(row..row + ROWS, start);
             for col in (0..self.cols).step_by(panel) {
                 let (cols, sums) = (panel.min(self.cols - col), &mut self.sums[row * stride + col..]);
-                let tile = Tile { inputs, upcoming: next, panel: &self.panels[col * STEP..], cols, sums, stride };
-                multiply(row_scales, &self.scales[col..], tile);
+                let tile = &mut Tile { inputs, upcoming: next, panel: &self.panels[col * STEP..], cols, sums, stride };
+                multiply(&row_scales, &self.scales[col..], tile);
             }
             self.finish_rows(row..self.rows.min(row + ROWS), finish);
         }

@@ -16,7 +16,9 @@ mod matvec;
 mod norm;
 mod quantize;
 mod rows;
+mod shorts;
 mod simd;
+mod softmax;
 mod tile;
 mod unpack;
 mod weights;
@@ -182,9 +184,9 @@ impl Kernels for Cpu {
         Ok(values)
     }
 
-    fn load_weights(&self, parts: &[Packed], placement: Placement) -> Result<Weights> {
+    fn load_weights(&self, parts: &[Packed], _: Placement) -> Result<Weights> {
         parts.iter().try_for_each(Packed::require_data)?;
-        Ok(Weights { parts: parts.to_vec(), precision: placement.precision, adapters: Mutex::default() })
+        Ok(Weights { parts: parts.to_vec(), adapters: Mutex::default() })
     }
 
     fn load_updates(&self, weights: &Weights, updates: &[Update]) -> Result<()> {
@@ -247,7 +249,7 @@ impl Operations<Self> for Cpu {
             element: x.element(),
             inputs: matrix.cols(),
             outputs: matrix.rows(),
-            precision: weights.precision,
+            precision: matrix.precision(),
             rank: adapters.iter().map(|run| run.rank).sum(),
             normed: fused.norm.is_some(),
         };

@@ -39,7 +39,7 @@ pub fn quantized_len(cols: usize) -> usize {
     (cols / 4 + 2 * spans(cols).count()).next_multiple_of(LINE)
 }
 
-/// The codes of span number `index` in a row of `cols` quantized inputs, and its entry for the tile's scales.
+/// The codes of span number `index` in a row of `cols` quantized inputs, then its scale and its sums' start.
 #[inline(always)]
 pub fn quantized_span<'a>(row: &'a [f32], cols: usize, index: usize, span: &Range<usize>) -> (&'a [f32], [f32; 2]) {
     let at = cols / 4 + 2 * index;

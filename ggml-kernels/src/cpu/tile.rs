@@ -14,7 +14,7 @@ macro_rules! each_row {
     ($row:ident => $body:expr) => { unrolled!($row in 0 1 2 3 4 5 => $body) };
 }
 
-/// The operands of one tile. With integers, each `f32` is only a container for four bytes.
+/// The operands of one tile. With integers, each `f32` is only a container for four bytes or two shorts.
 pub struct Tile<'a> {
     /// Of equal lengths, which is the depth of the product.
     pub inputs: [&'a [f32]; ROWS],
@@ -38,12 +38,25 @@ pub enum Merge<'a> {
     Rescale(&'a [f32]),
 }
 
-/// A tile of 8-bit operands, and what turns its integer sums into floats.
-pub struct IntTile<'a> {
-    pub tile: Tile<'a>,
-    /// For each row, its scale, and the bits of the integer that cancels the weights' offset.
-    pub row_scales: [[f32; 2]; ROWS],
+impl Merge<'_> {
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S, col: usize, old: S::Floats, new: S::Floats) -> S::Floats {
+        match self {
+            Self::Overwrite => new,
+            Self::Add => simd.add(old, new),
+            Self::Rescale(factors) => simd.mul_add(old, simd.load(&factors[col..]), new),
+        }
+    }
+}
+
+/// A tile of integer operands, and what turns its integer sums into floats.
+pub struct IntTile<'a, 't> {
+    pub tile: &'a mut Tile<'t>,
+    /// For each row, the bits of the integer that its sums start from, which cancels the weights' offset.
+    pub starts: &'a [f32; ROWS],
+    pub row_scales: &'a [f32],
     pub col_scales: &'a [f32],
+    pub merge: Merge<'a>,
 }
 
 /// `row` for the [`ROWS`] rows from `first`. Past the last of `count` rows, that one is repeated.
@@ -53,29 +66,25 @@ pub fn strip<T>(first: usize, count: usize, row: impl Fn(usize) -> T) -> [T; ROW
 }
 
 impl Tile<'_> {
-    pub fn multiply(self, isa: Isa, merge: Merge<'_>) {
+    pub fn multiply(&mut self, isa: Isa, merge: Merge<'_>) {
         dispatch!(isa, simd => self.multiply_floats(simd, merge));
     }
 
     #[inline(always)]
-    fn multiply_floats<S: Simd>(self, simd: S, merge: Merge<'_>) {
+    fn multiply_floats<S: Simd>(&mut self, simd: S, merge: Merge<'_>) {
         self.run(
             simd,
             [0.0; ROWS],
             #[inline(always)]
             |sums, weights, inputs| simd.mul_add(weights, inputs, sums),
             #[inline(always)]
-            |_, col, old, new| match merge {
-                Merge::Overwrite => new,
-                Merge::Add => simd.add(old, new),
-                Merge::Rescale(factors) => simd.mul_add(old, simd.load(&factors[col..]), new),
-            },
+            |_, col, old, new| merge.apply(simd, col, old, new),
         );
     }
 
     #[inline(always)]
     fn run<S: Simd>(
-        self,
+        &mut self,
         simd: S,
         start: [f32; ROWS],
         step: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats,
@@ -93,7 +102,7 @@ impl Tile<'_> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
     fn run_vectors<S: Simd, const VECTORS: usize>(
-        self,
+        &mut self,
         simd: S,
         start: [f32; ROWS],
         step: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats,
@@ -139,21 +148,20 @@ impl Tile<'_> {
     }
 }
 
-impl IntKernel for IntTile<'_> {
+impl IntKernel for IntTile<'_, '_> {
     type Output = ();
 
-    /// Adds the product to the tile's sums.
     #[inline(always)]
     fn run<S: Simd>(self, simd: S, dot: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats) {
-        let (row_scales, col_scales) = (self.row_scales, &self.col_scales[..S::PANEL]);
+        let (row_scales, col_scales, merge) = (&self.row_scales[..ROWS], &self.col_scales[..S::PANEL], self.merge);
         self.tile.run(
             simd,
-            row_scales.map(|[_, start]| start),
+            *self.starts,
             dot,
             #[inline(always)]
             |row, col, old, new| {
-                let scale = simd.mul(simd.splat(row_scales[row][0]), simd.load(&col_scales[col..]));
-                simd.mul_add(simd.convert_ints(new), scale, old)
+                let scale = simd.mul(simd.splat(row_scales[row]), simd.load(&col_scales[col..]));
+                merge.apply(simd, col, old, simd.mul(simd.convert_ints(new), scale))
             },
         );
     }

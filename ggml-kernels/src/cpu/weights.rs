@@ -12,7 +12,6 @@ use crate::{Packed, Precision, Result};
 
 pub struct Weights {
     pub parts: Vec<Packed>,
-    pub precision: Precision,
     pub adapters: Mutex<Arc<[Adapters]>>,
 }
 

@@ -1,7 +1,7 @@
-use ggml_kernels::{Attention, Backend, Element};
+use ggml_kernels::{Attention, Backend, Cpu, Element, Precision};
 
 use crate::grid::{Grid, Random, dot};
-use crate::subject::Subject;
+use crate::subject::{Subject, cpus};
 
 on_every_backend!(
     tile_edges,
@@ -26,10 +26,19 @@ struct Case<'a> {
     scale: Option<f32>,
     causal: bool,
     biased: bool,
+    precision: Precision,
 }
 
-const PLAIN: Case =
-    Case { sequences: &[(20, 20)], heads: 1, key_heads: 1, size: 64, scale: None, causal: false, biased: false };
+const PLAIN: Case = Case {
+    sequences: &[(20, 20)],
+    heads: 1,
+    key_heads: 1,
+    size: 64,
+    scale: None,
+    causal: false,
+    biased: false,
+    precision: Precision::Exact,
+};
 
 fn reference(case: Case, [q, k, v]: &[Grid; 3], bias: &Grid) -> Grid {
     let Case { heads, size, .. } = case;
@@ -58,14 +67,19 @@ fn reference(case: Case, [q, k, v]: &[Grid; 3], bias: &Grid) -> Grid {
 }
 
 fn check<B: Backend>(subject: &Subject<B>, case: Case) {
+    check_edited(subject, case, |qkv| qkv);
+}
+
+/// On random queries, keys and values, after `edit`.
+fn check_edited<B: Backend>(subject: &Subject<B>, case: Case, edit: impl Fn([Grid; 3]) -> [Grid; 3]) {
     let (Case { heads, key_heads, size, sequences, .. }, mut random) = (case, Random(1));
     let (queries, keys) = sequences.iter().fold((0, 0), |sum, each| (sum.0 + each.0, sum.1 + each.1));
-    let qkv = [(queries, heads), (keys, key_heads), (keys, key_heads)]
-        .map(|(rows, heads)| random.grid(rows, heads * size, 1.0));
+    let shapes = [(queries, heads), (keys, key_heads), (keys, key_heads)];
+    let qkv = edit(shapes.map(|(rows, heads)| random.grid(rows, heads * size, 1.0)));
     let bias = random.grid(heads * sequences[0].0, sequences[0].1, 2.0);
     let (operands, bias_operand) = (qkv.each_ref().map(|x| subject.framed(x)), subject.framed_as(&bias, Element::F32));
 
-    let mut options = Attention::new(size).cross_sequences(sequences.iter().copied());
+    let mut options = Attention::new(size).cross_sequences(sequences.iter().copied()).precision(case.precision);
     if let Some(scale) = case.scale {
         options = options.scale(scale);
     }
@@ -143,4 +157,59 @@ fn a_bias_may_mask<B: Backend>(subject: &Subject<B>) {
 fn lengths_that_wrap_are_refused<B: Backend>(subject: &Subject<B>) {
     let x = subject.backend.zeros(10, 64, Element::Activation).unwrap();
     assert!(subject.backend.attention([x.view(); 3], Attention::new(64).sequences([1000, usize::MAX - 989])).is_err());
+}
+
+const FAST: Case = Case { precision: Precision::Fast, ..PLAIN };
+
+/// The only backend for which precision matters here. Its 16-bit integers get a tenth of what BF16 is allowed.
+fn fast_cpus() -> impl Iterator<Item = Subject<Cpu>> {
+    cpus().into_iter().map(|subject| Subject { tolerance: 2e-3, ..subject })
+}
+
+#[test]
+fn fast_at_every_edge() {
+    for subject in fast_cpus() {
+        for lengths in [(1, 1), (1, 97), (15, 5), (17, 96), (65, 129), (390, 13), (3, 290)] {
+            check(&subject, Case { sequences: &[lengths], ..FAST });
+        }
+        for size in [8, 40, 128, 256] {
+            check(&subject, Case { sequences: &[(18, 99), (7, 30)], heads: 4, key_heads: 2, size, ..FAST });
+        }
+        check(&subject, Case { sequences: &[(130, 130)], causal: true, ..FAST });
+        check(&subject, Case { sequences: &[(20, 130)], biased: true, ..FAST });
+    }
+}
+
+#[test]
+fn fast_with_the_largest_integer_sums() {
+    let case = Case { sequences: &[(7, 200)], size: 128, ..FAST };
+    for subject in fast_cpus() {
+        // Equal weights meet equal values, and each query is parallel to each key.
+        check_edited(&subject, case, |qkv| qkv.map(|x| x.map(|_, _, _| -1.5)));
+        check_edited(&subject, case, |qkv| qkv.map(|x| x.map(|_, _, col| if col == 77 { 3.0 } else { 0.0 })));
+    }
+}
+
+/// Each other key gets too little weight for 16 bits, but together they get a twentieth.
+#[test]
+fn fast_beside_a_key_that_draws_most_attention() {
+    for subject in fast_cpus() {
+        check_edited(&subject, Case { sequences: &[(5, 4000)], size: 8, scale: Some(1.0), ..FAST }, |[q, k, v]| {
+            let k = k.map(|_, key, col| if (key, col) == (3, 0) { 11.25 } else { 0.0 });
+            [q.map(|_, _, _| 1.0), k, v.map(|v, key, _| if key == 3 { 4.0 } else { v + 2.0 })]
+        });
+    }
+}
+
+#[test]
+fn fast_lets_not_a_number_through() {
+    for (cpu, spoiled) in fast_cpus().flat_map(|subject| [0, 1, 2].map(|index| (subject.backend.clone(), index))) {
+        let qkv = [0, 1, 2].map(|index| {
+            let values: Vec<f32> =
+                (0..20 * 64).map(|at| if (index, at) == (spoiled, 0) { f32::NAN } else { 1.0 }).collect();
+            cpu.upload(&values, 20, 64, Element::Activation).unwrap()
+        });
+        let found = cpu.attention(qkv.each_ref().map(|x| x.view()), Attention::new(64).precision(Precision::Fast));
+        assert!(cpu.download(&found.unwrap()).unwrap()[0].is_nan(), "{cpu:?}, operand {spoiled}");
+    }
 }

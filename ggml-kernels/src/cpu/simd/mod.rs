@@ -187,12 +187,33 @@ impl Isa {
         }
         self.run(kernel)
     }
+
+    /// Whether 16-bit integers are faster than floats. NEON multiplies as many of either in an instruction.
+    pub fn has_short_dot(self) -> bool {
+        cfg!(target_arch = "x86_64") && !matches!(self, Self::Portable(_))
+    }
+
+    /// Runs `kernel` with the dot product of signed 16-bit integers. Only for a set that [has one](Self::has_short_dot).
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    #[inline(always)]
+    pub fn run_shorts<K: IntKernel>(self, kernel: K) -> K::Output {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(simd, None) => simd.run_shorts(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_, Some(vnni)) => vnni.run_shorts(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd) => simd.run_shorts(kernel),
+            _ => unreachable!("operands are rounded only where there is a dot product"),
+        }
+    }
 }
 
-/// A computation that is compiled once for each 8-bit dot product. Its `run` must be inlined.
+/// A computation that is compiled once for each integer dot product. Its `run` must be inlined.
 pub trait IntKernel {
     type Output;
 
-    /// `dot(ints, weights, inputs)` adds four products of bytes to each lane. See [`IntRange`] for their signs.
+    /// `dot(ints, weights, inputs)` adds four products of bytes, or two of shorts, to each lane. See [`IntRange`] for
+    /// the bytes' signs.
     fn run<S: Simd>(self, simd: S, dot: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats) -> Self::Output;
 }

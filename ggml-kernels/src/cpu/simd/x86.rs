@@ -1,5 +1,6 @@
 //! AVX2 and AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::{cast, cast_slice};
@@ -23,22 +24,61 @@ macro_rules! detected {
     ($($feature:tt),+) => { $(is_x86_feature_detected!($feature))&&+ };
 }
 
+/// A method that runs an [`IntKernel`] on the vectors of `$simd`, with `$dot` for its dot product.
+macro_rules! runner {
+    ($name:ident, $simd:ident, $features:literal, $dot:expr) => {
+        pub fn $name<K: IntKernel>(self, kernel: K) -> K::Output {
+            #[target_feature(enable = $features)]
+            fn enabled<K: IntKernel>(kernel: K) -> K::Output {
+                kernel.run($simd(()), |ints, weights, inputs| cast($dot(cast(ints), cast(weights), cast(inputs))))
+            }
+            // SAFETY: `detect` found these features.
+            unsafe { enabled(kernel) }
+        }
+    };
+}
+
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         detected!("avx2", "fma", "f16c").then_some(Self(()))
     }
 
-    pub fn run<K: IntKernel>(self, kernel: K) -> K::Output {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<K: IntKernel>(kernel: K) -> K::Output {
-            kernel.run(Avx2(()), |ints, weights, inputs| {
-                let pairs = _mm256_maddubs_epi16(cast(weights), cast(inputs));
-                cast(_mm256_add_epi32(cast(ints), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
-            })
-        }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(kernel) }
+    runner!(run, Avx2, "avx2,fma,f16c", dot_bytes);
+    runner!(run_shorts, Avx2, "avx2,fma,f16c", dot_shorts);
+}
+
+// These two are assembly, and not `pure`, because the compiler would reorder a tile's sums until they spill.
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn dot_bytes(mut ints: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+    // A tile leaves no register for them.
+    #[repr(align(32))]
+    struct Aligned(#[expect(dead_code, reason = "the assembly reads it")] [i16; 16]);
+    static ONES: Aligned = Aligned([1; 16]);
+    // SAFETY: the feature is enabled, and only a constant is read.
+    unsafe {
+        asm!(
+            "vpmaddubsw {pairs}, {}, {}", "vpmaddwd {pairs}, {pairs}, [{}]", "vpaddd {ints}, {ints}, {pairs}",
+            in(ymm_reg) weights, in(ymm_reg) inputs, in(reg) &ONES, pairs = out(ymm_reg) _, ints = inout(ymm_reg) ints,
+            options(readonly, nostack, preserves_flags),
+        );
     }
+    ints
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn dot_shorts(mut ints: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+    // SAFETY: the feature is enabled and only registers are used.
+    unsafe {
+        asm!(
+            "vpmaddwd {pairs}, {}, {}", "vpaddd {ints}, {ints}, {pairs}",
+            in(ymm_reg) weights, in(ymm_reg) inputs, pairs = out(ymm_reg) _, ints = inout(ymm_reg) ints,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    ints
 }
 
 impl AvxVnni {
@@ -46,14 +86,8 @@ impl AvxVnni {
         detected!("avx2", "fma", "f16c", "avxvnni").then_some(Self(()))
     }
 
-    pub fn run<K: IntKernel>(self, kernel: K) -> K::Output {
-        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-        fn enabled<K: IntKernel>(kernel: K) -> K::Output {
-            kernel.run(Avx2(()), |ints, a, b| cast(_mm256_dpbusd_avx_epi32(cast(ints), cast(a), cast(b))))
-        }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(kernel) }
-    }
+    runner!(run, Avx2, "avx2,fma,f16c,avxvnni", _mm256_dpbusd_avx_epi32);
+    runner!(run_shorts, Avx2, "avx2,fma,f16c,avxvnni", _mm256_dpwssd_avx_epi32);
 }
 
 impl Avx512 {
@@ -62,23 +96,24 @@ impl Avx512 {
             .then_some(Self(()))
     }
 
-    pub fn run<K: IntKernel>(self, kernel: K) -> K::Output {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-        fn enabled<K: IntKernel>(kernel: K) -> K::Output {
-            kernel.run(Avx512(()), |ints, a, b| cast(_mm512_dpbusd_epi32(cast(ints), cast(a), cast(b))))
-        }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(kernel) }
-    }
+    runner!(run, Avx512, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", _mm512_dpbusd_epi32);
+    runner!(run_shorts, Avx512, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", dot_wide_shorts);
+    runner!(run_narrow, Avx2, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", _mm256_dpbusd_epi32);
+}
 
-    pub fn run_narrow<K: IntKernel>(self, kernel: K) -> K::Output {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-        fn enabled<K: IntKernel>(kernel: K) -> K::Output {
-            kernel.run(Avx2(()), |ints, a, b| cast(_mm256_dpbusd_epi32(cast(ints), cast(a), cast(b))))
-        }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(kernel) }
+/// The compiler splits this instruction's intrinsic in two, which shortens its latency and halves a tile's rate.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_wide_shorts(mut ints: __m512i, weights: __m512i, inputs: __m512i) -> __m512i {
+    // SAFETY: the feature is enabled and only registers are used.
+    unsafe {
+        asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) ints, in(zmm_reg) weights, in(zmm_reg) inputs,
+            options(pure, nomem, nostack, preserves_flags),
+        );
     }
+    ints
 }
 
 impl Simd for Avx2 {
