@@ -14,6 +14,7 @@ pub fn description() -> String {
     let (version, built_for) = unsafe {
         let sets = [
             (sys::ggml_cpu_has_avx512_vnni(), "AVX-512 with VNNI"),
+            (sys::ggml_cpu_has_avx512(), "AVX-512"),
             (sys::ggml_cpu_has_avx2(), "AVX2"),
             (sys::ggml_cpu_has_neon(), "NEON"),
         ];

@@ -128,8 +128,8 @@ impl Plan {
             None => {
                 let (values, digits) = out.split_at_mut(x.cols);
                 normalize(row, values);
-                if let Some(precision) = self.split {
-                    matvec::split(precision, values, digits);
+                if let Some((range, precision)) = isa.int_range().zip(self.split) {
+                    matvec::split(range, precision, values, digits);
                 }
             }
         });

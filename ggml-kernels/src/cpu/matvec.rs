@@ -1,8 +1,8 @@
 //! One token times quantized weights, on their codes as they are stored.
 //!
 //! With a single token, turning each weight into a float costs more than multiplying by it. So the token becomes
-//! integers instead, with a scale for each group of 32, written in base 256: one *digit* for `fast`, and for `exact`
-//! three, which come within 2⁻²² of the group's largest value. Each digit takes one 8-bit dot product.
+//! integers instead, with a scale for each group of 32, written in base 256 or 128: one *digit* for `fast`, and for
+//! `exact` three, which come within 2⁻²¹ of the group's largest value. Each digit takes one 8-bit dot product.
 
 use std::hint::black_box;
 use std::marker::PhantomData;
@@ -34,10 +34,16 @@ fn digits(precision: Precision) -> usize {
     if precision == Precision::Fast { 1 } else { MOST_DIGITS }
 }
 
+/// A dot product that saturates takes whole bytes of weights only with inputs within ±64.
+fn digit_bits(range: IntRange) -> usize {
+    if range.limit < 127 { 7 } else { 8 }
+}
+
 /// Writes `values` as digits, into [`split_len`] floats.
-pub fn split(precision: Precision, values: &[f32], out: &mut [f32]) {
+pub fn split(range: IntRange, precision: Precision, values: &[f32], out: &mut [f32]) {
+    let (count, bits) = (digits(precision), digit_bits(range));
     // Three digits stop below 2²¹, so that four products with whole bytes fit in a lane.
-    let limit = if digits(precision) == 1 { 127.0 } else { 2_097_151.0 };
+    let limit = ((1 << (count * bits - 1).min(21)) - 1) as f32;
     for (stretch, split) in values.chunks_exact(STRETCH).zip(bytemuck::cast_slice_mut::<f32, Split>(out)) {
         for (group, values) in stretch.as_chunks::<GROUP>().0.iter().enumerate() {
             // Magnitudes order as their bits do, with NaN on top.
@@ -46,12 +52,13 @@ pub fn split(precision: Precision, values: &[f32], out: &mut [f32]) {
             let mut integers = values.map(|value| (value * inverse + ROUNDER - ROUNDER) as i32);
             split.scales[group] = scale;
             split.sums[group] = scale * integers.iter().sum::<i32>() as f32;
-            for place in split.digits[..digits(precision)].iter_mut().rev() {
+            for place in split.digits[1..count].iter_mut().rev() {
                 for (digit, integer) in place[group * GROUP..].iter_mut().zip(&mut integers) {
-                    *digit = *integer as i8;
-                    *integer = (*integer - i32::from(*digit)) >> 8;
+                    let higher = (*integer + (1 << (bits - 1))) >> bits;
+                    (*digit, *integer) = ((*integer - (higher << bits)) as i8, higher);
                 }
             }
+            split.digits[0][group * GROUP..][..GROUP].copy_from_slice(&integers.map(|integer| integer as i8));
         }
     }
 }
@@ -59,29 +66,31 @@ pub fn split(precision: Precision, values: &[f32], out: &mut [f32]) {
 /// The product of a `row` of blocks with a split `token`, if there is a kernel for the format.
 #[inline(always)]
 pub fn dot(isa: Isa, precision: Precision, format: Format, row: &[u8], token: &[f32]) -> Option<f32> {
-    let operands = (isa, precision, row, bytemuck::cast_slice(token));
-    Some(match (format, isa.int_range()?) {
-        (Format::Q4_0, _) => multiply::<Legacy<false, false>>(operands),
-        (Format::Q4_1, _) => multiply::<Legacy<false, true>>(operands),
-        (Format::Q5_0, _) => multiply::<Legacy<true, false>>(operands),
-        (Format::Q5_1, _) => multiply::<Legacy<true, true>>(operands),
-        (Format::Q4_K, _) => multiply::<KQuant<false>>(operands),
-        (Format::Q5_K, _) => multiply::<KQuant<true>>(operands),
-        (Format::Q8_0, IntRange { limit: 127, offset: 128 }) => multiply::<Bytes<128>>(operands),
-        (Format::Q8_0, IntRange { limit: 127, offset: 0 }) => multiply::<Bytes<0>>(operands),
+    let range = isa.int_range()?;
+    let operands = (isa, precision, digit_bits(range), row, bytemuck::cast_slice(token));
+    Some(match format {
+        Format::Q4_0 => multiply::<Legacy<false, false>>(operands),
+        Format::Q4_1 => multiply::<Legacy<false, true>>(operands),
+        Format::Q5_0 => multiply::<Legacy<true, false>>(operands),
+        Format::Q5_1 => multiply::<Legacy<true, true>>(operands),
+        Format::Q4_K => multiply::<KQuant<false>>(operands),
+        Format::Q5_K => multiply::<KQuant<true>>(operands),
+        Format::Q8_0 if range.offset == 0 => multiply::<Bytes<0>>(operands),
+        Format::Q8_0 => multiply::<Bytes<128>>(operands),
         _ => return None,
     })
 }
 
 #[inline(always)]
-fn multiply<C: Codes>((isa, precision, row, token): (Isa, Precision, &[u8], &[Split])) -> f32 {
+fn multiply<C: Codes>((isa, precision, bits, row, token): (Isa, Precision, usize, &[u8], &[Split])) -> f32 {
     match digits(precision) {
-        1 => isa.run_narrow(Product::<C, 1> { row, token, format: PhantomData }),
-        _ => isa.run_narrow(Product::<C, MOST_DIGITS> { row, token, format: PhantomData }),
+        1 => isa.run_narrow(Product::<C, 1> { bits, row, token, format: PhantomData }),
+        _ => isa.run_narrow(Product::<C, MOST_DIGITS> { bits, row, token, format: PhantomData }),
     }
 }
 
 struct Product<'a, C, const DIGITS: usize> {
+    bits: usize,
     row: &'a [u8],
     token: &'a [Split],
     format: PhantomData<C>,
@@ -115,7 +124,7 @@ impl<C: Codes, const DIGITS: usize> IntKernel for Product<'_, C, DIGITS> {
                     let (codes, mut ints) = (C::codes(simd, stretch, group, at), simd.splat(0.0));
                     for place in &split.digits[..DIGITS] {
                         let digits = simd.load_bytes(bytemuck::cast_slice(&place[group * GROUP + at..]));
-                        ints = dot(simd.shift_left(ints, 8), codes, digits);
+                        ints = dot(simd.shift_left(ints, self.bits), codes, digits);
                     }
                     let sum = &mut sums[group % 4];
                     *sum = simd.mul_add(simd.convert_ints(ints), simd.splat(scales[group]), *sum);

@@ -38,8 +38,10 @@ pub enum InstructionSet {
     Avx2,
     /// AVX2 with AVX-VNNI's 8-bit dot product: Alder Lake and later.
     AvxVnni,
-    /// AVX-512 with VNNI: Cascade Lake, Zen 4 and later.
+    /// AVX-512 F, BW, DQ and VL: Skylake-X and Skylake-SP.
     Avx512,
+    /// AVX-512 with VNNI's dot products: Cascade Lake, Zen 4 and later.
+    Avx512Vnni,
     /// Any 64-bit Arm. [`Precision::Fast`](crate::Precision) is exact here.
     Neon,
     /// NEON with its 8-bit dot product: Apple silicon, Cortex-A55, Neoverse and later.
@@ -49,7 +51,8 @@ pub enum InstructionSet {
 impl InstructionSet {
     /// The sets that this CPU has, from the slowest to the fastest.
     pub fn available() -> Vec<Self> {
-        let all = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Neon, Self::NeonDot];
+        let all =
+            [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Avx512Vnni, Self::Neon, Self::NeonDot];
         all.into_iter().filter(|&set| Isa::new(set).is_some()).collect()
     }
 
@@ -65,6 +68,7 @@ impl fmt::Display for InstructionSet {
             Self::Avx2 => "AVX2",
             Self::AvxVnni => "AVX-VNNI",
             Self::Avx512 => "AVX-512",
+            Self::Avx512Vnni => "AVX-512+VNNI",
             Self::Neon => "NEON",
             Self::NeonDot => "NEON+dotprod",
         })
@@ -78,7 +82,7 @@ pub enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx2(x86::Avx2, Option<x86::AvxVnni>),
     #[cfg(target_arch = "x86_64")]
-    Avx512(x86::Avx512),
+    Avx512(x86::Avx512, Option<x86::Avx512Vnni>),
     #[cfg(target_arch = "aarch64")]
     Neon(arm::Neon, Option<arm::DotProduct>),
 }
@@ -91,7 +95,7 @@ macro_rules! dispatch {
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Isa::Avx2(token, _) => $crate::cpu::simd::dispatch!(@token, $simd => $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::simd::Isa::Avx512(token) => $crate::cpu::simd::dispatch!(@token, $simd => $body),
+            $crate::cpu::simd::Isa::Avx512(token, _) => $crate::cpu::simd::dispatch!(@token, $simd => $body),
             #[cfg(target_arch = "aarch64")]
             $crate::cpu::simd::Isa::Neon(token, _) => $crate::cpu::simd::dispatch!(@token, $simd => $body),
         }
@@ -130,7 +134,9 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             InstructionSet::AvxVnni => Self::Avx2(x86::Avx2::detect()?, Some(x86::AvxVnni::detect()?)),
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => Self::Avx512(x86::Avx512::detect()?),
+            InstructionSet::Avx512 => Self::Avx512(x86::Avx512::detect()?, None),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512Vnni => Self::Avx512(x86::Avx512::detect()?, Some(x86::Avx512Vnni::detect()?)),
             #[cfg(target_arch = "aarch64")]
             InstructionSet::Neon => Self::Neon(arm::Neon::detect()?, None),
             #[cfg(target_arch = "aarch64")]
@@ -152,9 +158,9 @@ impl Isa {
         match self {
             // Two products are added in 16 bits with saturation, which 2 · 180 · 90 stays below.
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_, None) => Some(IntRange { limit: 90, offset: 90 }),
+            Self::Avx2(_, None) | Self::Avx512(_, None) => Some(IntRange { limit: 90, offset: 90 }),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_, Some(_)) | Self::Avx512(_) => Some(IntRange { limit: 127, offset: 128 }),
+            Self::Avx2(_, Some(_)) | Self::Avx512(_, Some(_)) => Some(IntRange { limit: 127, offset: 128 }),
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_, Some(_)) => Some(IntRange { limit: 127, offset: 0 }),
             _ => None,
@@ -171,7 +177,9 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_, Some(vnni)) => vnni.run(kernel),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(simd) => simd.run(kernel),
+            Self::Avx512(simd, None) => simd.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_, Some(vnni)) => vnni.run(kernel),
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_, Some(dot)) => dot.run(kernel),
             _ => unreachable!("inputs are quantized only where there is a dot product"),
@@ -181,16 +189,24 @@ impl Isa {
     /// As [`Self::run`], on vectors of at most 32 bytes.
     #[inline(always)]
     pub fn run_narrow<K: IntKernel>(self, kernel: K) -> K::Output {
-        #[cfg(target_arch = "x86_64")]
-        if let Self::Avx512(simd) = self {
-            return simd.run_narrow(kernel);
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(simd, None) => simd.run_narrow(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd, None) => simd.run_narrow(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_, Some(vnni)) => vnni.run_narrow(kernel),
+            _ => self.run(kernel),
         }
-        self.run(kernel)
     }
 
-    /// Whether 16-bit integers are faster than floats. NEON multiplies as many of either in an instruction.
+    /// Whether 16-bit integers are faster than floats. NEON, and AVX-512 without VNNI, multiply either at the same rate.
     pub fn has_short_dot(self) -> bool {
-        cfg!(target_arch = "x86_64") && !matches!(self, Self::Portable(_))
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(..) | Self::Avx512(_, Some(_)) => true,
+            _ => false,
+        }
     }
 
     /// Runs `kernel` with the dot product of signed 16-bit integers. Only for a set that [has one](Self::has_short_dot).
@@ -203,7 +219,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_, Some(vnni)) => vnni.run_shorts(kernel),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(simd) => simd.run_shorts(kernel),
+            Self::Avx512(_, Some(vnni)) => vnni.run_shorts(kernel),
             _ => unreachable!("operands are rounded only where there is a dot product"),
         }
     }

@@ -20,6 +20,10 @@ pub struct AvxVnni(());
 #[derive(Clone, Copy)]
 pub struct Avx512(());
 
+/// The integer dot products on AVX-512's registers.
+#[derive(Clone, Copy)]
+pub struct Avx512Vnni(());
+
 macro_rules! detected {
     ($($feature:tt),+) => { $(is_x86_feature_detected!($feature))&&+ };
 }
@@ -45,9 +49,33 @@ impl Avx2 {
 
     runner!(run, Avx2, "avx2,fma,f16c", dot_bytes);
     runner!(run_shorts, Avx2, "avx2,fma,f16c", dot_shorts);
+    runner!(run_narrow, Avx2, "avx2,fma,f16c", dot_few_bytes);
 }
 
-// These two are assembly, and not `pure`, because the compiler would reorder a tile's sums until they spill.
+/// For kernels with few sums, which the compiler is free to schedule.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn dot_few_bytes(ints: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+    _mm256_add_epi32(ints, _mm256_madd_epi16(_mm256_maddubs_epi16(weights, inputs), _mm256_set1_epi16(1)))
+}
+
+// These three are assembly, and not `pure`, because the compiler would reorder a tile's sums until they spill.
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn dot_wide_bytes(mut ints: __m512i, weights: __m512i, inputs: __m512i) -> __m512i {
+    let _pairs: __m512i;
+    // SAFETY: the features are enabled and only registers are used.
+    unsafe {
+        asm!(
+            "vpmaddubsw {pairs}, {}, {}", "vpmaddwd {pairs}, {pairs}, {}", "vpaddd {ints}, {ints}, {pairs}",
+            in(zmm_reg) weights, in(zmm_reg) inputs, in(zmm_reg) _mm512_set1_epi16(1),
+            pairs = out(zmm_reg) _pairs, ints = inout(zmm_reg) ints,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    ints
+}
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -92,8 +120,16 @@ impl AvxVnni {
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        detected!("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
-            .then_some(Self(()))
+        detected!("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl").then_some(Self(()))
+    }
+
+    runner!(run, Avx512, "avx512f,avx512bw,avx512dq,avx512vl", dot_wide_bytes);
+    runner!(run_narrow, Avx2, "avx512f,avx512bw,avx512dq,avx512vl", dot_few_bytes);
+}
+
+impl Avx512Vnni {
+    pub fn detect() -> Option<Self> {
+        Avx512::detect().filter(|_| detected!("avx512vnni")).map(|_| Self(()))
     }
 
     runner!(run, Avx512, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", _mm512_dpbusd_epi32);
@@ -235,7 +271,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
