@@ -9,7 +9,6 @@ use super::sandwich::{BlockConfig, ModulatedBlock};
 use super::{Conditioning, Denoiser, Transformer, latent_tokens};
 use crate::bound::bind;
 use crate::checkpoint::{Checkpoint, Cursor, Rule};
-use crate::error::require;
 use crate::geometry::{constant, length};
 use crate::layers::{Rotary, Sinusoid, TwoLayers, interleave, repeat};
 use crate::sealed::Sealed;
@@ -126,8 +125,8 @@ impl<B: Backend> Transformer<B> for Ideogram4<B> {
     }
 
     fn prepare<'a>(&'a self, b: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>> {
+        conditioning.check(self)?;
         let grid = conditioning.grid;
-        require!(grid.tokens() > 0, "the latent has no tokens");
         let texts = match &self.text_in {
             Some((weight, projection)) => conditioning.embed_prompts(b, self, |taps| {
                 let features = interleave(b, taps.view(), TAPS, Element::Activation)?;

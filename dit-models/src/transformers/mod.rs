@@ -37,6 +37,11 @@ pub trait Transformer<B: Backend>: Sealed + Send + Sync {
         false
     }
 
+    /// Whether [`Conditioning::grid`] may have more than one frame.
+    fn makes_video(&self) -> bool {
+        false
+    }
+
     /// Computes what every step of an image shares: the projected or refined text, and the rotary tables.
     fn prepare<'a>(&'a self, backend: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>>;
 }
@@ -53,7 +58,7 @@ pub trait Denoiser<B: Backend>: Sealed {
 /// What an image's steps have in common.
 #[non_exhaustive]
 pub struct Conditioning<'a, B: Backend> {
-    /// The latent's extent, in tokens.
+    /// The latent's extent, in tokens. A model that makes no video refuses more than one frame.
     pub grid: Grid,
     /// One prompt, or the two of classifier-free guidance.
     pub prompts: Vec<Prompt<'a, B>>,
@@ -75,6 +80,15 @@ impl<'a, B: Backend> Conditioning<'a, B> {
         Self { prompts, control: self.control.as_ref().map(|control| Control { ..*control }), ..*self }
     }
 
+    /// Refuses a grid or a control image that `model` cannot take.
+    fn check(&self, model: &dyn Transformer<B>) -> Result<()> {
+        let frames = self.grid.frames;
+        require!(self.grid.tokens() > 0, "the latent has no tokens");
+        require!(frames == 1 || model.makes_video(), "this transformer takes one frame, not {frames}");
+        require!(self.control.is_none() || model.takes_control(), "a control image needs a ControlNet");
+        Ok(())
+    }
+
     /// Applies `embed` to each prompt's tokens, once they and the rest are known to fit `model`.
     fn embed_prompts(
         &self,
@@ -82,9 +96,8 @@ impl<'a, B: Backend> Conditioning<'a, B> {
         model: &dyn Transformer<B>,
         embed: impl Fn(Tensor<B>) -> Result<Tensor<B>>,
     ) -> Result<Vec<Tensor<B>>> {
-        require!(self.grid.tokens() > 0, "the latent has no tokens");
+        self.check(model)?;
         require!(!self.prompts.is_empty(), "the transformer needs at least one prompt");
-        require!(self.control.is_none() || model.takes_control(), "a control image needs a ControlNet");
         let embed = |Prompt { tokens, .. }: &Prompt<B>| {
             let width = model.text_width();
             require!(tokens.rows() > 0, "a prompt has no tokens");

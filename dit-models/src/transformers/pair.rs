@@ -48,6 +48,10 @@ impl<B: Backend, T: Transformer<B>> Transformer<B> for Pair<T> {
         self.first.takes_control() && self.second.takes_control()
     }
 
+    fn makes_video(&self) -> bool {
+        self.first.makes_video() && self.second.makes_video()
+    }
+
     fn prepare<'a>(&'a self, b: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>> {
         let prompts = conditioning.prompts.as_slice();
         let (first, second) = match self.division {

@@ -128,6 +128,10 @@ impl<B: Backend> Transformer<B> for Wan<B> {
         self.config.text_width
     }
 
+    fn makes_video(&self) -> bool {
+        true
+    }
+
     fn prepare<'a>(&'a self, b: &'a B, conditioning: &Conditioning<'_, B>) -> Result<Box<dyn Denoiser<B> + 'a>> {
         let (grid, tokens) = (conditioning.grid, conditioning.grid.tokens());
         let texts = conditioning.embed_prompts(b, self, |text| self.embed_text(b, text))?;

@@ -2,7 +2,7 @@
 
 use dit_models::Grid;
 use dit_models::checkpoint::Checkpoint;
-use dit_models::transformers::{Conditioning, Control, Prompt};
+use dit_models::transformers::{Conditioning, Control, Ideogram4, Prompt, Transformer};
 use ggml_kernels::{Cpu, DryRun};
 use gguf_format::Metadata;
 use gguf_format::TensorType::{BF16, F16, F32, Q8_0};
@@ -10,6 +10,7 @@ use gguf_format::TensorType::{BF16, F16, F32, Q8_0};
 use crate::edited::{Edited, Stored, assert_refused, model, renamed, run, warnings};
 use crate::support::{
     FAMILIES, Fixture, TRANSFORMERS, assert_close, hidden_states, random, relative_error, text_encoder, transformer,
+    with_pooled,
 };
 
 const PAD_TOKENS: [&str; 2] = ["x_pad_token", "cap_pad_token"];
@@ -323,11 +324,29 @@ fn inputs_that_do_not_fit_are_errors() {
     }
 }
 
+/// Each family's, and the one that reads no text.
+fn every_transformer(b: &DryRun) -> Vec<(&'static str, Box<dyn Transformer<DryRun>>)> {
+    let unconditional = Ideogram4::bind_unconditional(&model("ideogram-4").open(), b).unwrap().model;
+    let of_family = |family| (family, transformer(family, &model(family).open(), b).unwrap().model);
+    TRANSFORMERS.into_iter().map(of_family).chain([("unconditional", Box::new(unconditional) as _)]).collect()
+}
+
+#[test]
+fn only_wan_takes_several_frames() {
+    let b = DryRun::cpu();
+    for (family, model) in every_transformer(&b) {
+        let (text, pooled) = (random(&b, 2, model.text_width()), random(&b, 1, 128));
+        let conditioning = Conditioning::new(Grid { frames: 2, height: 2, width: 2 }, vec![Prompt::new(&text)]);
+        let refusal = model.prepare(&b, &with_pooled(conditioning, &pooled)).err().map(|error| error.to_string());
+        let expected = (family != "wan").then_some("this transformer takes one frame, not 2");
+        assert_eq!((refusal.as_deref(), model.makes_video()), (expected, family == "wan"), "{family}");
+    }
+}
+
 #[test]
 fn a_control_image_is_refused_without_a_controlnet() {
     let b = DryRun::cpu();
-    for family in TRANSFORMERS {
-        let model = transformer(family, &model(family).open(), &b).unwrap().model;
+    for (family, model) in every_transformer(&b) {
         let (text, latent) = (random(&b, 2, model.text_width()), random(&b, 4, model.channels()));
         let mut conditioning = Conditioning::new(Grid::image(2, 2), vec![Prompt::new(&text)]);
         conditioning.control = Some(Control::new(&latent, 1.0));
