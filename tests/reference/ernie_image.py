@@ -12,17 +12,6 @@ from case import Case
 from weights import LanguageModelFile, build, count, find, read
 
 MODEL, TEXT_ENCODERS, VAE = "ernie-image-*.gguf", ["ministral-*.gguf"], "flux2-vae.safetensors"
-YARN = {
-    "rope_type": "yarn",
-    "rope_theta": 1e6,
-    "factor": 16.0,
-    "original_max_position_embeddings": 16384,
-    "beta_fast": 32.0,
-    "beta_slow": 1.0,
-    "mscale": 1.0,
-    "mscale_all_dim": 1.0,
-    "llama_4_scaling_beta": 0.1,
-}
 
 
 def generate(folder: Path, case: Case, device: str) -> Image:
@@ -39,7 +28,8 @@ def generate(folder: Path, case: Case, device: str) -> Image:
         state,
     )
     file = LanguageModelFile(find(folder, TEXT_ENCODERS[0]))
-    encoder = build(lambda: Ministral3Model(Ministral3Config(**file.config(), rope_parameters=YARN)), file.state())
+    # The published YaRN constants are this configuration's defaults.
+    encoder = build(lambda: Ministral3Model(Ministral3Config(**file.config())), file.state())
     tokenizer = file.tokenizer(bos_token="<s>", model_max_length=2048)
     scheduler = FlowMatchEulerDiscreteScheduler(shift=4.0)
     pipeline: Any = ErnieImagePipeline(transformer, vaes.flux2(folder / VAE), encoder, tokenizer, scheduler)
