@@ -1,8 +1,11 @@
 //! `cargo xtask fixtures`: tiny models for tests, the same bytes on every run.
 
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::Result;
+use ggml_kernels::{Cuda, Error};
 use gguf_format::TensorType;
 
 use crate::synthetic::{self, ModelFiles, Size};
@@ -47,4 +50,16 @@ pub fn write_controlnets(dir: &Path) -> Result<Vec<PathBuf>> {
 /// Writes four LoRAs for the tiny `family` into the existing folder `dir`: PEFT's, ComfyUI's, kohya's and OneTrainer's.
 pub fn write_loras(family: &str, dir: &Path) -> Result<Vec<PathBuf>> {
     synthetic::write_loras(family, Size::Tiny, dir)
+}
+
+/// The first GPU, for a test. If there is none that we support, the test is announced as skipped.
+pub fn gpu() -> Option<Cuda> {
+    match Cuda::new(0) {
+        Err(why @ (Error::NoDevice(_) | Error::UnsupportedDevice(_))) => {
+            // The test harness hides `eprintln!`, but not a direct write.
+            let _ = writeln!(io::stderr(), "SKIPPED {}: {why}", thread::current().name().unwrap_or("a test"));
+            None
+        }
+        opened => Some(opened.expect("the GPU opens")),
+    }
 }

@@ -1,4 +1,3 @@
-use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::Path;
 
@@ -19,25 +18,15 @@ fn stage(plan: &Plan, stage: Stage) -> &StagePlan {
 }
 
 fn fixture(family: &str, folder: &Path) -> ModelFiles {
-    let written = xtask::fixtures::write(family, folder).unwrap();
-    let mut files = ModelFiles::new(written.transformer);
-    (files.text_encoders, files.vae) = (written.text_encoders, Some(written.vae));
-    (files.unconditional_model, files.low_noise_model) = (written.unconditional_model, written.low_noise_model);
-    files
+    xtask::fixtures::write(family, folder).unwrap().into()
 }
 
 /// `None`, after saying so, if there is no GPU.
 fn open_cuda(files: &ModelFiles, max_memory: Option<u64>) -> Option<Pipeline> {
+    xtask::fixtures::gpu()?;
     let mut options = Options::default();
     (options.device, options.max_memory) = (Device::Cuda(0), max_memory);
-    match Pipeline::open(files, &options) {
-        Err(Error::Device(ggml_kernels::Error::NoDevice(reason))) => {
-            // The test harness hides `eprintln!`, but not a direct write.
-            let _ = writeln!(std::io::stderr(), "SKIPPED the pipeline on CUDA: {reason}");
-            None
-        }
-        opened => Some(opened.unwrap()),
-    }
+    Some(Pipeline::open(files, &options).unwrap())
 }
 
 /// Everything resident, then `repeats` images in the memory that the largest stage needs alone.

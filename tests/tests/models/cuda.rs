@@ -1,11 +1,9 @@
 //! CUDA against the CPU and against diffusers, wherever there is a GPU or an emulator of one.
 
-use std::io::Write;
-
 use ggdit::Device;
-use ggml_kernels::Error::{NoDevice, UnsupportedDevice};
-use ggml_kernels::{Backend, Cpu, Cuda, Precision};
+use ggml_kernels::{Backend, Cpu, Precision};
 use gguf_format::TensorType::Q8_0;
+use xtask::fixtures::gpu;
 
 use crate::edited::{Edited, Stored};
 use crate::support::{FAMILIES, Fixture, TRANSFORMERS, assert_close, hidden_states, open, velocity};
@@ -15,17 +13,6 @@ use crate::{autoencoders, controlnet, editing, lora, pictures};
 const BF16_ERROR: f64 = 0.03;
 /// The same, with each block's products in 8 bits.
 const FAST_ERROR: f64 = 0.06;
-
-fn gpu() -> Option<Cuda> {
-    match Cuda::new(0) {
-        Err(why @ (NoDevice(_) | UnsupportedDevice(_))) => {
-            // The test harness hides `eprintln!`, but not a direct write.
-            let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap());
-            None
-        }
-        opened => Some(opened.unwrap()),
-    }
-}
 
 #[test]
 fn text_encoders_match_the_cpu() {

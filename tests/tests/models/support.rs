@@ -35,12 +35,7 @@ impl Fixture {
     }
 
     pub fn model_files(&self) -> ggdit::ModelFiles {
-        let mut files = ggdit::ModelFiles::new(&self.files.transformer);
-        files.text_encoders.clone_from(&self.files.text_encoders);
-        files.unconditional_model.clone_from(&self.files.unconditional_model);
-        files.low_noise_model.clone_from(&self.files.low_noise_model);
-        files.vae = Some(self.files.vae.clone());
-        files
+        self.files.clone().into()
     }
 
     pub fn pipeline(&self, device: ggdit::Device) -> ggdit::Pipeline {

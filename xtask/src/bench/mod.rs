@@ -166,8 +166,6 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-
     use clap::Parser;
 
     use super::*;
@@ -180,8 +178,8 @@ mod tests {
 
     #[test]
     fn the_rehearsal_passes_on_cuda() {
-        if let Err(why) = Cuda::with_settings(0, "") {
-            return drop(writeln!(std::io::stderr(), "SKIPPED the benchmark's rehearsal: {why}"));
+        if crate::fixtures::gpu().is_none() {
+            return;
         }
         run(Command::parse_from(["bench", "--tiny", "--only", "kernels,model", "--settings", ""]).args).unwrap();
     }

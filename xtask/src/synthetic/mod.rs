@@ -38,6 +38,15 @@ pub struct ModelFiles {
     pub vae: PathBuf,
 }
 
+impl From<ModelFiles> for ggdit::ModelFiles {
+    fn from(written: ModelFiles) -> Self {
+        let mut files = Self::new(written.transformer);
+        (files.text_encoders, files.vae) = (written.text_encoders, Some(written.vae));
+        (files.unconditional_model, files.low_noise_model) = (written.unconditional_model, written.low_noise_model);
+        files
+    }
+}
+
 /// Prints the arguments that give these files to `ggdit generate`.
 impl fmt::Display for ModelFiles {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
