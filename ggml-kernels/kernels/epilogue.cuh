@@ -21,12 +21,11 @@ struct Epilogue {
     template <class Sum>
     INLINE void affine(Eight (&rows)[2], const Sum* sums, const float (&scales)[2], int position, const float* bias, int col) const {
         UNROLL for (int half = 0; half < 2; half++) EACH(i) rows[half][i] = sums[i / 2 * 4 + half * 2 + i % 2];
+        const Eight added = bias ? constants(bias + col) : Eight{};
         if (is_integer(Sum())) {
             const Eight peaks = constants(weight_peaks + position + lane_id() % 4 * 8);
-            UNROLL for (int half = 0; half < 2; half++) EACH(i) rows[half][i] *= peaks[i] * scales[half];
-        }
-        if (bias) {
-            const Eight added = constants(bias + col);
+            UNROLL for (int half = 0; half < 2; half++) EACH(i) rows[half][i] = fmaf(rows[half][i] * scales[half], peaks[i], added[i]);
+        } else if (bias) {
             UNROLL for (int half = 0; half < 2; half++) EACH(i) rows[half][i] += added[i];
         }
     }

@@ -68,6 +68,7 @@ INLINE Eight with_scale_and_minimum(const u8* block, u32 run, uint2 q) {
 
 #define FORMAT(name, values, bytes)                                                      \
     struct name {                                                                        \
+        static constexpr int BYTES_OF_256 = 256 / values * bytes;                        \
         static INLINE Eight decode(const u8* row, u32 col) {                             \
             return in_block(row + col / values * bytes, col % values);                   \
         }                                                                                \

@@ -107,25 +107,28 @@ struct Fragments {
 
 template <bool GATED, bool CONV, class Sum>
 INLINE void write_tile(const Gemm& g, const Sum (&sums)[4][32], int first_row, int position) {
+    constexpr int GROUPS = GATED ? 1 : 2;
     const Epilogue& e = g.epilogue;
-    const int width = g.window.grid_width, pixels = g.window.grid_height * width;
+    const int width = g.window.grid_width, pixels = g.window.grid_height * width, col = e.column<GATED>(position);
     UNROLL for (int m = 0; m < 4; m++) {
         const int upper = first_row + m * 16 + lane_id() / 4;
         const float scales[2] = {e.token_scale<Sum>(upper, pixels), e.token_scale<Sum>(upper + 8, pixels)};
-        UNROLL for (int group = 0; group < (GATED ? 1 : 2); group++) {
+        const auto inside = [&](int half, int group) { return upper + half * 8 < pixels && col + group * 32 < e.cols; };
+        // The residuals are loaded together, because no load can pass the store before it.
+        uint4 *to[2], old[2][GROUPS] = {};
+        UNROLL for (int half = 0; half < 2; half++) {
+            const int pixel = upper + half * 8;
+            const i64 offset = CONV ? pixel / width * g.out_line_stride + pixel % width * g.out_stride : pixel * g.out_stride;
+            to[half] = (uint4*)(g.out + offset + col);
+            UNROLL for (int group = 0; group < GROUPS; group++)
+                if (e.residual && inside(half, group)) old[half][group] = to[half][group * 4];
+        }
+        UNROLL for (int group = 0; group < GROUPS; group++) {
             Eight rows[2];
             e.finish<GATED>(rows, sums[m] + group * 16, scales, position + group * 32);
-            const int col = e.column<GATED>(position + group * 32);
             UNROLL for (int half = 0; half < 2; half++) {
-                const int pixel = upper + half * 8;
-                if (pixel >= pixels || col >= e.cols) continue;
-                const i64 offset = CONV ? pixel / width * g.out_line_stride + pixel % width * g.out_stride : pixel * g.out_stride;
-                uint4* to = (uint4*)(g.out + offset + col);
-                if (e.residual) {
-                    const Eight old = unpack(*to);
-                    EACH(i) rows[half][i] += old[i];
-                }
-                *to = pack(rows[half]);
+                if (e.residual) EACH(i) rows[half][i] += unpack(old[half][group])[i];
+                if (inside(half, group)) to[half][group * 4] = pack(rows[half]);
             }
         }
     }

@@ -51,12 +51,14 @@ template <int M, int N> INLINE void produce(const Gemm& g, const TensorMap& x, c
     ROLLED for (int i = 0; i < STAGES; i++, ring.advance()) ring.wait_empty();
 }
 
-// Writes a warp's 16 x (2 * COUNT) sums, whose first row is pixel (x, y). `piece` is the buffer to use next.
+// Writes a warp's 16 x (2 * COUNT) sums, whose first row is pixel (x, y). The two buffers at `pieces` take turns.
 template <bool GATED, class Sum, int COUNT>
-INLINE void write_rows(const Gemm& g, const TensorMap& out, const Sum (&sums)[COUNT], const float (&scales)[2], Place place, u32& piece) {
+INLINE void write_rows(const Gemm& g, const TensorMap& out, const Sum (&sums)[COUNT], const float (&scales)[2], Place place, u32 pieces) {
     constexpr int GROUP = GATED ? 32 : 16;  // the sums behind 32 output columns
     const int lane = lane_id(), line = lane / 4, odd = line % 2;
-    UNROLL for (int first = 0; first < COUNT; first += 2 * GROUP, piece ^= PIECE_BYTES) {
+    static_assert(COUNT / (2 * GROUP) % 2 == 0, "every call must end on the second buffer, for the next to start on the first");
+    UNROLL for (int first = 0; first < COUNT; first += 2 * GROUP) {
+        const u32 piece = pieces + first / (2 * GROUP) % 2 * PIECE_BYTES;
         uint4 packed[2][2];
         UNROLL for (int side = 0; side < 2; side++) {
             Eight rows[2];
@@ -83,7 +85,7 @@ template <int M, int N, class Sum> INLINE void consume(const Gemm& g, const Tens
     const int group_row = warp / 4 * BLOCKS * 64, lane = lane_id();
     const int steps = g.window.side * g.window.side * g.window.tap_bytes / DEPTH;
     Ring<STAGES> ring(shared + BARRIERS_AT);
-    u32 piece = shared + PIECES_AT + warp * 2 * PIECE_BYTES;
+    const u32 pieces = shared + PIECES_AT + warp * 2 * PIECE_BYTES;
     const auto release = [&](int stage) {
         if (lane < g.cluster) ring.empty(stage).arrive_in(lane);
     };
@@ -115,8 +117,8 @@ template <int M, int N, class Sum> INLINE void consume(const Gemm& g, const Tens
             pin(sums[block]);
             const int first = row + block * 64;
             const Place own = {place.x + (first & (1 << g.patch_shift) - 1), place.y + (first >> g.patch_shift), place.position};
-            if (N == 256 && g.epilogue.gated) write_rows<N == 256>(g, out, sums[block], scales, own, piece);
-            else write_rows<false>(g, out, sums[block], scales, own, piece);
+            if (N == 256 && g.epilogue.gated) write_rows<N == 256>(g, out, sums[block], scales, own, pieces);
+            else write_rows<false>(g, out, sums[block], scales, own, pieces);
         }
     });
     if (lane == 0) tma_store_wait<0>();

@@ -11,9 +11,17 @@ struct Image {
     int channels, group_size;
 
     INLINE int channel() const { return (blockIdx.y * blockDim.x + threadIdx.x) * 8; }
+    // Pixels are loaded in batches: one load a thread in flight cannot keep the memory busy.
     template <class Use> INLINE void for_each_pixel(Use use) const {
-        _Pragma("unroll 4") for (i64 pixel = blockIdx.x * blockDim.y + threadIdx.y; pixel < pixels; pixel += gridDim.x * blockDim.y)
-            use(pixel, unpack(__ldg((const uint4*)x.at<u16>(pixel, channel()))));
+        constexpr int BATCH = 4;
+        const i64 step = gridDim.x * blockDim.y;
+        ROLLED for (i64 first = blockIdx.x * blockDim.y + threadIdx.y; first < pixels; first += BATCH * step) {
+            uint4 packed[BATCH];
+            UNROLL for (int i = 0; i < BATCH; i++)
+                packed[i] = first + i * step < pixels ? __ldg((const uint4*)x.at<u16>(first + i * step, channel())) : uint4{};
+            UNROLL for (int i = 0; i < BATCH; i++)
+                if (first + i * step < pixels) use(first + i * step, unpack(packed[i]));
+        }
     }
     // Sums are taken about a value of the group, so that a large mean cannot cancel the variance away.
     INLINE float pivot(int channel) const { return x.get(0, min(channel, channels - 1) / group_size * group_size); }

@@ -24,16 +24,20 @@ INLINE float team_sum(float x, int team) {
     return x;
 }
 
-// One row, of `cols` values and then zeros up to a multiple of 8. Later passes over it hit the L1 cache, which keeps
-// the kernels free of any limit on its width.
-template <bool F32> struct Row {
-    const u8* data;
+enum Source { GLOBAL_BF16, GLOBAL_F32, SHARED_BF16 };
+
+// One row, of `cols` values and then zeros up to a multiple of 8. Later passes over a row in global memory hit the L1
+// cache, which keeps `normalize` free of any limit on its width.
+template <Source SOURCE> struct Row {
+    const void* data;
     int cols;
     float mean = 0, inverse_deviation = 1;
 
-    INLINE Row(const Rows& x, i64 row, int cols) : data(x.data + row * x.stride * (F32 ? 4 : 2)), cols(cols) {}
+    INLINE Row(const void* data, int cols) : data(data), cols(cols) {}
     INLINE Eight load(int col) const {
-        return F32 ? constants((const float*)data + col) : unpack(__ldg((const uint4*)data + col / 8));
+        if (SOURCE == GLOBAL_F32) return constants((const float*)data + col);
+        const uint4* at = (const uint4*)data + (u32)col / 8;
+        return unpack(SOURCE == SHARED_BF16 ? *at : __ldg(at));
     }
 
     template <class Term> INLINE float average(int team, Term term) const {
@@ -69,9 +73,9 @@ template <bool F32> struct Row {
     }
 };
 
-template <bool F32> INLINE void norm_rows(const Rows& x, i64 rows, int cols, int team, const Norm& norm, const Output& out) {
+template <Source SOURCE> INLINE void norm_rows(const Rows& x, i64 rows, int cols, int team, const Norm& norm, const Output& out) {
     const i64 index = (i64)blockIdx.x * (THREADS / team) + threadIdx.x / team;
-    Row<F32> row(x, min(index, rows - 1), cols);
+    Row<SOURCE> row(x.data + min(index, rows - 1) * x.stride * (SOURCE == GLOBAL_F32 ? 4 : 2), cols);
     row.measure(norm, team);
     if (index >= rows) return;
     _Pragma("unroll 2") for (int col = threadIdx.x % team * 8; col < cols; col += team * 8) {
@@ -89,8 +93,8 @@ template <bool F32> INLINE void norm_rows(const Rows& x, i64 rows, int cols, int
 }
 
 KERNEL __launch_bounds__(THREADS) normalize(const Rows x, i64 rows, int cols, int team, const Norm norm, const Output out) {
-    if (x.f32) norm_rows<true>(x, rows, cols, team, norm, out);
-    else norm_rows<false>(x, rows, cols, team, norm, out);
+    if (x.f32) norm_rows<GLOBAL_F32>(x, rows, cols, team, norm, out);
+    else norm_rows<GLOBAL_BF16>(x, rows, cols, team, norm, out);
 }
 
 // Normalizes (if `normed`), rotates and rounds one row a block. The scale depends on the whole rotated row, so the
@@ -99,13 +103,13 @@ KERNEL __launch_bounds__(THREADS)
 quantize(const Rows x, int cols, int padded_cols, int normed, const Norm norm, u8* out, float* scales) {
     __shared__ u32 peaks[THREADS / 32];
     uint4* held = (uint4*)dynamic_shared;
-    Row<false> row(x, blockIdx.x, cols);
-    // All of the row's loads are issued before any is needed.
+    // All of the row's loads are issued before any is needed. A thread reads only what it copied, so none waits for another.
     for (int col = threadIdx.x * 8; col < padded_cols; col += THREADS * 8)
-        copy_async(shared_address(held + col / 8), row.data + (col < cols ? col * 2 : 0), col < cols);
+        copy_async(shared_address(held + col / 8), x.at<u16>(blockIdx.x, col < cols ? col : 0), col < cols);
     copy_commit();
-    if (normed) row.measure(norm, THREADS);
     copy_wait<0>();
+    Row<SHARED_BF16> row(held, cols);
+    if (normed) row.measure(norm, THREADS);
 
     const Rotation rotate;
     u32 peak = 0;

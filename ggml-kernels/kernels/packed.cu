@@ -4,6 +4,17 @@
 #include "formats.cuh"
 #include "rotation.cuh"
 
+// What scales and adapters do to eight decoded weights. By default it adds -0, which keeps even the sign of a zero.
+struct Amendment {
+    float scale = 1;
+    uint4 added = {0x80008000, 0x80008000, 0x80008000, 0x80008000};
+
+    INLINE Eight operator()(Eight v) const {
+        EACH(i) v[i] = fmaf(v[i], scale, unpack(added)[i]);
+        return v;
+    }
+};
+
 // Rows of one format. `cols` is a multiple of 8: rows of a float format are padded with zeros.
 struct Part {
     const u8* data;
@@ -15,11 +26,14 @@ struct Part {
 
     INLINE Eight decode(int row, int col) const { return BLOCKS::decode(data + row * pitch, col); }
     INLINE bool amended() const { return scales || delta; }
+    INLINE Amendment amendment(int row, u32 col) const {
+        Amendment a;
+        if (delta) a.added = __ldg((const uint4*)(delta + (i64)row * cols + col));
+        if (scales) a.scale = __ldg(scales + (i64)row * scales_per_row + (scales_per_row > 1 ? col / scale_width : 0));
+        return a;
+    }
     INLINE void amend(Eight& v, int row, int col) const {
-        if (scales) v = scaled(v, __ldg(scales + (i64)row * scales_per_row + col / scale_width));
-        if (!delta) return;
-        const Eight added = unpack(__ldg((const uint4*)(delta + (i64)row * cols + col)));
-        EACH(i) v[i] += added[i];
+        if (amended()) v = amendment(row, col)(v);
     }
 };
 
@@ -42,26 +56,31 @@ struct Order {
 };
 
 // A warp takes up to SPAN columns of one row, 256 at a time. Blocks are short-lived and light, so that they fit
-// beside a running GEMM and soon make way for a waiting one.
-constexpr int SPAN = 4096, DECODE_WARPS = 4;
+// beside a running GEMM and soon make way for a waiting one. Adapted rows come a few thousand at a time, and need more
+// warps each to fill the GPU.
+constexpr int SPAN = 4096, ADAPTED_SPAN = 2048, DECODE_WARPS = 4;
 #define DECODE_KERNEL KERNEL __launch_bounds__(DECODE_WARPS * 32, 16)
 
 // Calls `use(col, values)` in every lane for each group, with zeros from `part.cols` up to `padded_cols`.
 template <class Use> INLINE void for_each_group(const Part& part, int row, int padded_cols, Use use) {
-    const int end = min(padded_cols, (int)(blockIdx.y + 1) * SPAN), whole_end = part.amended() ? 0 : min(end, part.cols);
-    const int lane_col = lane_id() * 8;
-    int group = blockIdx.y * SPAN;
+    constexpr int BYTES = BLOCKS::BYTES_OF_256;
+    const int span = part.delta ? ADAPTED_SPAN : SPAN, lane_col = lane_id() * 8;
+    int group = blockIdx.y * span;
+    const int end = min(padded_cols, group + span), whole_end = part.amended() ? 0 : min(end, part.cols);
+    // Counting columns from the group makes a lane's offsets and shifts the same at every turn.
+    const u8* blocks = part.data + row * part.pitch + group / ROTATION * BYTES;
     // Two groups at once, so that the second's loads are in flight while the first is unpacked.
-    ROLLED for (; group + 2 * ROTATION <= whole_end; group += 2 * ROTATION) {
-        const Eight first = part.decode(row, group + lane_col), second = part.decode(row, group + ROTATION + lane_col);
+    ROLLED for (; group + 2 * ROTATION <= whole_end; group += 2 * ROTATION, blocks += 2 * BYTES) {
+        const Eight first = BLOCKS::decode(blocks, lane_col), second = BLOCKS::decode(blocks + BYTES, lane_col);
         use(group + lane_col, first);
         use(group + ROTATION + lane_col, second);
     }
-    ROLLED for (; group < end; group += ROTATION) {
+    ROLLED for (; group < end; group += ROTATION, blocks += BYTES) {
         Eight v = {};
         if (group + lane_col < part.cols) {
-            v = part.decode(row, group + lane_col);
-            part.amend(v, row, group + lane_col);
+            // Loaded first, so that the wait for it and the wait for the blocks are one.
+            const Amendment amend = part.amendment(row, group + lane_col);
+            v = amend(BLOCKS::decode(blocks, lane_col));
         }
         use(group + lane_col, v);
     }
@@ -96,7 +115,7 @@ DECODE_KERNEL requantize(const Part part, const Order order, const float* peaks,
     const Rotation rotate;
     const float factor = int8_factor(peaks[order.position(row)]);
     out += (i64)order.destination(row) * padded_cols;
-    for_each_group(part, row, padded_cols, [&](int col, const Eight& v) { *(uint2*)(out + col) = to_int8(rotate(pack(v)), factor); });
+    for_each_group(part, row, padded_cols, [&](u32 col, const Eight& v) { *(uint2*)(out + col) = to_int8(rotate(pack(v)), factor); });
 }
 
 // The product for few tokens, where reading the weights is the whole cost: they are decoded in registers and never
@@ -116,29 +135,28 @@ INLINE void finish(float sum, int token, int row, const float* bias, int activat
     out.rows.set(token, row, sum);
 }
 
-KERNEL __launch_bounds__(FEW_WARPS * 32)
+KERNEL __launch_bounds__(FEW_WARPS * 32, 2)
 few_tokens(const Part part, const Rows x, int tokens, const float* bias, int activation, const Output out) {
     __shared__ float partial[FEW_WARPS][FEW_TOKENS][FEW_ROWS + 4];
     const int warp = warp_id(), line = lane_id() / 4, quad_lane = lane_id() % 4;
     const int first_row = blockIdx.x * FEW_ROWS, first_token = blockIdx.y * FEW_TOKENS;
     const int count = min(tokens - first_token, FEW_TOKENS);
+    const int rows[2] = {min(first_row + line, part.rows - 1), min(first_row + line + 8, part.rows - 1)};
     float sums[FEW_TOKENS / 8][4] = {};
 
     ROLLED for (int start = warp * 32; start < part.cols; start += FEW_WARPS * 32) {
         const bool inside = start + quad_lane * 8 < part.cols;
         const int col = inside ? start + quad_lane * 8 : 0;
-        uint4 weights[2];
+        // Every load comes before the first branch, or each would wait for the one before it.
+        uint4 inputs[FEW_TOKENS / 8], weights[2];
+        UNROLL for (int tile = 0; tile < FEW_TOKENS / 8; tile++)
+            inputs[tile] = __ldg((const uint4*)x.at<u16>(first_token + min(tile * 8 + line, count - 1), col));
+        Eight values[2] = {part.decode(rows[0], col), part.decode(rows[1], col)};
         UNROLL for (int i = 0; i < 2; i++) {
-            const int row = min(first_row + line + i * 8, part.rows - 1);
-            Eight v = part.decode(row, col);
-            part.amend(v, row, col);
-            weights[i] = inside ? pack(v) : uint4{};
+            part.amend(values[i], rows[i], col);
+            weights[i] = inside ? pack(values[i]) : uint4{};
         }
-        UNROLL for (int tile = 0; tile < FEW_TOKENS / 8; tile++) {
-            if (tile * 8 >= count) break;
-            const int token = first_token + min(tile * 8 + line, count - 1);
-            multiply_eights(sums[tile], weights, __ldg((const uint4*)x.at<u16>(token, col)));
-        }
+        UNROLL for (int tile = 0; tile < FEW_TOKENS / 8; tile++) multiply_eights(sums[tile], weights, inputs[tile]);
     }
 
     UNROLL for (int tile = 0; tile < FEW_TOKENS / 8; tile++)

@@ -75,6 +75,7 @@ KERNEL __launch_bounds__(128) rope(const Rope r) {
         const bool inside = !spare && first_head + h < r.heads;
         packed[h] = inside ? *(const uint4*)r.x.at<u16>(row, (first_head + h) * r.head_size + channel) : uint4{};
     }
+    const float share = 1.0f / r.head_size;  // exact, for a power of two
     Eight weight = {}, cos = {}, sin = {};
     if (r.weight) weight = constants(r.weight + channel);
     if (r.cos.data) cos = constants(r.cos.at<float>(row, channel)), sin = constants(r.sin.at<float>(row, channel));
@@ -84,7 +85,7 @@ KERNEL __launch_bounds__(128) rope(const Rope r) {
         if (r.weight) {
             float squares = 0;
             EACH(i) squares += v[i] * v[i];
-            const float inverse = rsqrtf(lanes_sum(squares, lanes) / r.head_size + r.eps);
+            const float inverse = rsqrtf(lanes_sum(squares, lanes) * share + r.eps);
             EACH(i) v[i] *= inverse * weight[i];
         }
         if (r.cos.data) {

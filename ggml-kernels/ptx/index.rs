@@ -1,4 +1,4 @@
-// Made by `cargo xtask kernels` from sources with the hash b35f9a9f592723c7.
+// Made by `cargo xtask kernels` from sources with the hash fe012f8a41fdd619.
 &[
     ("pointwise", "", include_bytes!("pointwise.ptx.deflate")),
     ("norm", "", include_bytes!("norm.ptx.deflate")),

@@ -18,8 +18,9 @@ use crate::backend::matrix::Placement;
 use crate::cuda_footprint::{Decoding, PartLayout, decoded_on_host, packed_bytes, padded, peaks_bytes, value_bytes};
 use crate::{Element, Packed, Precision, Result};
 
-/// The columns that one warp decodes, and the warps of a block. See `packed.cu`.
+/// The columns that one warp decodes, without and with adapters, and the warps of a block. See `packed.cu`.
 const SPAN: usize = 4096;
+const ADAPTED_SPAN: usize = 2048;
 const WARPS: usize = 4;
 
 /// A number that nothing else in the process has.
@@ -195,7 +196,8 @@ impl Device {
 
     fn decoder<'a>(&'a self, stream: &'a Stream, run: Run, name: &'static str, cols: usize) -> Launch<'a> {
         let blocks = run.rows().len().div_ceil(WARPS);
-        self.launch(run.module, name, blocks, 32 * WARPS).grid_yz(cols.div_ceil(SPAN), 1).on(stream)
+        let span = if run.part.delta == 0 { SPAN } else { ADAPTED_SPAN };
+        self.launch(run.module, name, blocks, 32 * WARPS).grid_yz(cols.div_ceil(span), 1).on(stream)
     }
 
     /// Decodes `weights`, whose parts lie at `packed`, into the right-hand operand of a product.
