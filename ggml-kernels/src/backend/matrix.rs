@@ -13,7 +13,7 @@ pub enum Precision {
     /// Decoded weights times the activations as they are, as in a dense model.
     #[default]
     Exact,
-    /// 8-bit integer arithmetic, which adds about 1% of error to each product.
+    /// 8-bit integer arithmetic, which adds about 1% of error to each product. Some CPUs also attend in 16-bit integers.
     Fast,
 }
 
