@@ -9,11 +9,12 @@
 
 use std::ops::Range;
 
+use super::layout::Layout;
 use super::math::sum_pairs;
 use super::quantize::{SPAN, copy_codes, quantize_span, quantized_span, spans};
 use super::rows::Rows;
 use super::simd::{IntRange, Isa, LINE, dispatch};
-use super::tile::{IntTile, Merge, ROWS, Tile, strip, transpose};
+use super::tile::{IntTile, Merge, ROWS, Tile, strip};
 use super::workers::{Machine, carve};
 
 /// The depth of a step: 512 floats, or a span of bytes. A multiple of every format's block.
@@ -149,7 +150,7 @@ struct Scratch<T> {
     panels: T,
     /// The scale of each column's integer weights in this step.
     scales: T,
-    /// [`LINE`] rows of weights on their way into a panel.
+    /// [`LINE`] rows of weights on their way into a panel, and then any inputs that are rearranged.
     staging: T,
     /// Decoded weights on their way to being quantized, or multiplied by a few rows.
     span: T,
@@ -195,15 +196,17 @@ impl Block<'_> {
             return self.finish_rows(0..self.rows, finish);
         }
         let isa = self.isa;
+        let layout = Layout::Lanes(isa);
         for start in (0..depth).step_by(STEP) {
             let step = start..depth.min(start + STEP);
-            self.pack(step.len(), |col, staged, _| {
+            self.pack(layout, step.len(), |col, staged, _| {
                 weights.decode(col, start, staged);
                 1.0
             });
             let inputs = |row| &inputs(row)[step.clone()];
             let finish = finish.filter(|_| step.end == depth);
             self.sweep(
+                layout,
                 &inputs,
                 finish,
                 |_| (),
@@ -223,9 +226,10 @@ impl Block<'_> {
         finish: Finish<'_>,
     ) {
         let isa = self.isa;
+        let layout = Layout::of_codes(isa);
         let rows = self.rows;
         for (index, span) in spans(depth).enumerate() {
-            self.pack(span.len() / 4, |col, staged, spare| {
+            self.pack(layout, span.len() / 4, |col, staged, spare| {
                 if let Some((codes, scale)) = weights.stored_codes(col, span.clone()) {
                     copy_codes(isa, range, codes, staged);
                     return scale;
@@ -240,7 +244,7 @@ impl Block<'_> {
                 starts: strip(first, rows, |row| input(row).start),
             };
             let multiply = |numbers: &RowNumbers, col_scales: &[f32], tile: &mut Tile<'_>| {
-                isa.run(IntTile {
+                layout.multiply_codes(IntTile {
                     tile,
                     starts: &numbers.starts,
                     row_scales: &numbers.scales,
@@ -249,13 +253,18 @@ impl Block<'_> {
                 })
             };
             let finish = finish.filter(|_| span.end == depth);
-            self.sweep(&|row| input(row).codes, finish, numbers, multiply);
+            self.sweep(layout, &|row| input(row).codes, finish, numbers, multiply);
         }
     }
 
     /// Fills the panels with `len` floats a column. `stage(col, staged, spare)` writes those and
     /// returns their scale.
-    fn pack(&mut self, len: usize, stage: impl Fn(usize, &mut [f32], &mut [f32]) -> f32) {
+    fn pack(
+        &mut self,
+        layout: Layout,
+        len: usize,
+        stage: impl Fn(usize, &mut [f32], &mut [f32]) -> f32,
+    ) {
         let panel = self.isa.panel();
         for first in (0..self.cols).step_by(LINE) {
             for (col, staged) in
@@ -271,14 +280,7 @@ impl Block<'_> {
                 }
             }
             let to = &mut self.scratch.panels[first / panel * STEP * panel + first % panel..];
-            transpose(
-                self.isa,
-                self.scratch.staging,
-                STAGING_STRIDE,
-                len,
-                to,
-                panel,
-            );
+            layout.fill_panel(self.scratch.staging, STAGING_STRIDE, len, to);
         }
     }
 
@@ -286,6 +288,7 @@ impl Block<'_> {
     /// operands.
     fn sweep<'i, T>(
         &mut self,
+        layout: Layout,
         inputs: &dyn Fn(usize) -> &'i [f32],
         finish: Finish<'_>,
         numbers: impl Fn(usize) -> T,
@@ -298,6 +301,7 @@ impl Block<'_> {
             upcoming = strip(row + ROWS, self.rows, inputs);
             let numbers = numbers(row);
             self.start_rows(row..row + ROWS);
+            let current = layout.arrange(current, self.scratch.staging);
             for col in (0..self.cols).step_by(panel) {
                 let tile = &mut Tile {
                     inputs: current,

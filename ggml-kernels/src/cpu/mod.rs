@@ -3,8 +3,8 @@
 //!
 //! `simd` holds all that is particular to an instruction set, and `tile` the one multiplying loop
 //! that is built from it. `gemm` blocks that loop for the caches on behalf of `linear` and `conv`;
-//! `attention` drives it directly. A single token has no use for tiles, and goes to `matvec`.
-//! `operations` is the way in.
+//! `attention` drives it directly. A single token has no use for tiles, and goes to `matvec`. Only
+//! Arm's i8mm needs a `layout` and a tile of its own. `operations` is the way in.
 
 mod adapters;
 mod attention;
@@ -15,12 +15,15 @@ mod conv;
 mod device;
 mod footprint;
 mod gemm;
+mod layout;
 mod linear;
 mod math;
 mod matvec;
 mod merge;
 mod norm;
 mod operations;
+#[cfg(target_arch = "aarch64")]
+mod pair_tile;
 mod quantize;
 mod rows;
 mod shorts;

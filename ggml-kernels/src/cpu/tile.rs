@@ -43,7 +43,7 @@ pub enum Merge<'a> {
 
 impl Merge<'_> {
     #[inline(always)]
-    fn apply<S: Simd>(self, simd: S, col: usize, old: S::Floats, new: S::Floats) -> S::Floats {
+    pub fn apply<S: Simd>(self, simd: S, col: usize, old: S::Floats, new: S::Floats) -> S::Floats {
         match self {
             Self::Overwrite => new,
             Self::Add => simd.add(old, new),

@@ -32,6 +32,23 @@ fn results_do_not_depend_on_the_threads() {
 }
 
 #[test]
+#[cfg(target_arch = "aarch64")]
+fn i8mm_gives_the_dot_products_results() {
+    use std::io::Write;
+
+    let result = |set| {
+        let cpu = Cpu::with_instruction_set(1, set).unwrap();
+        toy_result(&cpu.with_precision(Precision::Fast), 70)
+    };
+    if !InstructionSet::available().contains(&InstructionSet::NeonI8mm) {
+        // The test harness hides `eprintln!`, but not a direct write.
+        let _ = writeln!(std::io::stderr(), "SKIPPED: this CPU has no i8mm");
+        return;
+    }
+    assert!(result(InstructionSet::NeonI8mm) == result(InstructionSet::NeonDot));
+}
+
+#[test]
 fn one_backend_serves_a_callers_own_parallel_loop() {
     let cpu = Cpu::with_threads(2).unwrap();
     let alone = toy_result(&cpu, 70);

@@ -20,6 +20,13 @@ impl Neon {
     pub fn detect() -> Option<Self> {
         is_aarch64_feature_detected!("neon").then_some(Self(()))
     }
+
+    /// The first halves of `a` and `b`, and their second halves.
+    #[inline(always)]
+    pub fn interleave_halves(self, a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
+        let [a, b]: [uint64x2_t; 2] = cast([a, b]);
+        cast(intrinsic!([vzip1q_u64(a, b), vzip2q_u64(a, b)]))
+    }
 }
 
 impl DotProduct {

@@ -19,6 +19,8 @@ macro_rules! intrinsic {
 
 #[cfg(target_arch = "aarch64")]
 mod arm;
+#[cfg(target_arch = "aarch64")]
+mod i8mm;
 mod portable;
 mod prefetch;
 mod vectors;
@@ -27,6 +29,8 @@ mod x86;
 
 use std::fmt;
 
+#[cfg(target_arch = "aarch64")]
+pub use i8mm::I8mm;
 pub use prefetch::{STRAIGHT_ON, fetch_ahead, prefetch, prefetch_at};
 pub use vectors::{IntKernel, LINE, Simd};
 
@@ -49,6 +53,8 @@ pub enum InstructionSet {
     Neon,
     /// NEON with its 8-bit dot product: Apple silicon, Cortex-A55, Neoverse and later.
     NeonDot,
+    /// NEON with i8mm's 8-bit matrix product too: Apple's M2, Cortex-A510, Neoverse V1, N2 and later.
+    NeonI8mm,
 }
 
 impl InstructionSet {
@@ -62,6 +68,7 @@ impl InstructionSet {
             Self::Avx512Vnni,
             Self::Neon,
             Self::NeonDot,
+            Self::NeonI8mm,
         ];
         all.into_iter()
             .filter(|&set| Isa::new(set).is_some())
@@ -83,11 +90,12 @@ impl fmt::Display for InstructionSet {
             Self::Avx512Vnni => "AVX-512+VNNI",
             Self::Neon => "NEON",
             Self::NeonDot => "NEON+dotprod",
+            Self::NeonI8mm => "NEON+i8mm",
         })
     }
 }
 
-/// One of the tokens, with the extension that adds an 8-bit dot product to it if the CPU has that.
+/// One of the tokens, with the extensions that add 8-bit products to it if the CPU has those.
 #[derive(Clone, Copy)]
 pub enum Isa {
     Portable(portable::Portable),
@@ -96,7 +104,7 @@ pub enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx512(x86::Avx512, Option<x86::Avx512Vnni>),
     #[cfg(target_arch = "aarch64")]
-    Neon(arm::Neon, Option<arm::DotProduct>),
+    Neon(arm::Neon, Option<arm::DotProduct>, Option<I8mm>),
 }
 
 /// Evaluates `body` compiled for the instruction set `isa`, with its token bound to the pattern.
@@ -109,7 +117,7 @@ macro_rules! dispatch {
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Isa::Avx512(token, _) => $crate::cpu::simd::dispatch!(@token, $simd => $body),
             #[cfg(target_arch = "aarch64")]
-            $crate::cpu::simd::Isa::Neon(token, _) => $crate::cpu::simd::dispatch!(@token, $simd => $body),
+            $crate::cpu::simd::Isa::Neon(token, ..) => $crate::cpu::simd::dispatch!(@token, $simd => $body),
         }
     };
     (@$token:ident, $simd:pat => $body:expr) => {
@@ -167,11 +175,17 @@ impl Isa {
                 Self::Avx512(x86::Avx512::detect()?, Some(x86::Avx512Vnni::detect()?))
             }
             #[cfg(target_arch = "aarch64")]
-            InstructionSet::Neon => Self::Neon(arm::Neon::detect()?, None),
+            InstructionSet::Neon => Self::Neon(arm::Neon::detect()?, None, None),
             #[cfg(target_arch = "aarch64")]
             InstructionSet::NeonDot => {
-                Self::Neon(arm::Neon::detect()?, Some(arm::DotProduct::detect()?))
+                Self::Neon(arm::Neon::detect()?, Some(arm::DotProduct::detect()?), None)
             }
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::NeonI8mm => Self::Neon(
+                arm::Neon::detect()?,
+                Some(arm::DotProduct::detect()?),
+                Some(I8mm::detect()?),
+            ),
             _ => return None,
         })
     }
@@ -199,7 +213,7 @@ impl Isa {
                 offset: 128,
             }),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(_, Some(_)) => Some(IntRange {
+            Self::Neon(_, Some(_), _) => Some(IntRange {
                 limit: 127,
                 offset: 0,
             }),
@@ -224,7 +238,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_, Some(vnni)) => vnni.run(kernel),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(_, Some(dot)) => dot.run(kernel),
+            Self::Neon(_, Some(dot), _) => dot.run(kernel),
             _ => unreachable!("inputs are quantized only where there is a dot product"),
         }
     }
@@ -247,7 +261,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_, Some(vnni)) => vnni.run_narrow(kernel),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(_, Some(dot)) => dot.run(kernel),
+            Self::Neon(_, Some(dot), _) => dot.run(kernel),
             _ => unreachable!("inputs are quantized only where there is a dot product"),
         }
     }
