@@ -4,11 +4,13 @@
 //! their own fixtures.
 
 pub mod bench;
+pub mod compare;
 pub mod fixtures;
 #[cfg(feature = "ggml")]
 pub mod ggml;
 pub mod kernels;
 pub mod oracle;
+mod programs;
 pub mod synth;
 mod synthetic;
 pub mod verify_headers;

@@ -6,6 +6,7 @@ use clap::Parser;
 #[derive(Parser)]
 enum Command {
     Bench(xtask::bench::Args),
+    Compare(xtask::compare::Args),
     Fixtures(xtask::fixtures::Args),
     Oracle(xtask::oracle::Args),
     Kernels(xtask::kernels::Args),
@@ -16,6 +17,7 @@ enum Command {
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Bench(args) => xtask::bench::run(args),
+        Command::Compare(args) => xtask::compare::run(args),
         Command::Fixtures(args) => xtask::fixtures::run(args),
         Command::Oracle(args) => xtask::oracle::run(args),
         Command::Kernels(args) => xtask::kernels::run(args),

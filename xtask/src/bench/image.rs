@@ -1,7 +1,7 @@
 //! The command as a user runs it: stage times when warm, and the time from process start to PNG.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
@@ -11,31 +11,6 @@ use serde_json::Value;
 use super::findings::{PRECISIONS, median};
 use super::workload::Workload;
 use crate::ModelFiles;
-
-fn build() -> Result<PathBuf> {
-    let cargo = std::env::var_os("CARGO").unwrap_or("cargo".into());
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let built = Command::new(cargo)
-        .args(["build", "--release", "--package", "ggdit"])
-        .current_dir(&root)
-        .status();
-    ensure!(
-        built.is_ok_and(|status| status.success()),
-        "cargo could not build ggdit: give a built one with --bin"
-    );
-    let target = std::env::var_os("CARGO_TARGET_DIR").map_or(root.join("target"), PathBuf::from);
-    Ok(target.join("release/ggdit"))
-}
-
-/// The `given` command, or a new build, once it is known to start.
-pub fn find_command(given: Option<PathBuf>) -> Result<PathBuf> {
-    let bin = given.map_or_else(build, Ok)?;
-    Command::new(&bin)
-        .arg("--version")
-        .output()
-        .with_context(|| format!("cannot run {}", bin.display()))?;
-    Ok(bin)
-}
 
 /// The process's seconds, and its last image's report.
 fn generate(mut command: Command) -> Result<(f64, Value)> {

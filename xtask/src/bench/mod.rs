@@ -3,7 +3,7 @@
 //! With `--bin`, a built `xtask` needs neither Rust nor a network. Peers that are not installed are left out.
 //! Time on a GPU is dear, so each figure is printed as soon as it is known, and a failure stops only its own case.
 
-mod findings;
+pub(crate) mod findings;
 mod image;
 mod inputs;
 mod kernels;
@@ -17,7 +17,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ggml_kernels::{Backend, Cuda};
 
-use crate::synthetic;
+use crate::{programs, synthetic};
 use findings::Findings;
 use inputs::Inputs;
 use workload::Workload;
@@ -88,7 +88,7 @@ pub fn run(args: Args) -> Result<()> {
     let duration = Duration::from_millis(if args.tiny { 0 } else { args.milliseconds });
     // Wrong arguments are found before any time is spent.
     let bin = wanted(Part::Image)
-        .then(|| image::find_command(args.bin.clone()))
+        .then(|| programs::find_ggdit(args.bin.clone()))
         .transpose()?;
     let mut gpus = Vec::new();
     for settings in &args.settings {

@@ -13,6 +13,7 @@ use serde_json::json;
 use super::findings::{self, Findings, Measured, checked_error};
 use super::inputs::{Inputs, SIGMA};
 use crate::ModelFiles;
+use crate::programs::imports;
 
 const SCRIPT: &str = include_str!("../../peers/diffusers_peer.py");
 /// Both sides round to BF16 in 36 layers, each in its own way. A misplaced tile or head costs several times this.
@@ -57,14 +58,6 @@ impl Peer {
             ratios.join(", ")
         );
     }
-}
-
-fn imports(python: &Path, modules: &str) -> bool {
-    let status = Command::new(python)
-        .args(["-c", &format!("import {modules}")])
-        .stderr(Stdio::null())
-        .status();
-    status.is_ok_and(|status| status.success())
 }
 
 pub fn report(
