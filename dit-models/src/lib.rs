@@ -38,8 +38,8 @@
 //!
 //! The example `own_transformer` does so from end to end.
 //!
-//! The backends are re-exported as [`ggml_kernels`]. The `cuda` feature, off by default, adds the
-//! one for NVIDIA GPUs.
+//! The backends are re-exported as [`ggml_kernels`]. The `cuda` and `wgpu` features, off by default,
+//! add those for GPUs.
 
 pub mod autoencoders;
 mod bound;

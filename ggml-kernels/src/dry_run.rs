@@ -24,7 +24,7 @@ use crate::{
 /// A model built on it from a header is verified key for key. After a run, [`Backend::memory`] has the peak that the
 /// real run will reach. Downloads give zeros.
 ///
-/// On a GPU, two rare cases take a temporary that is not counted: a view that does not start on a multiple of eight
+/// On CUDA, two rare cases take a temporary that is not counted: a view that does not start on a multiple of eight
 /// columns, and a sigmoid or tanh that is fused into a matmul or a norm.
 #[derive(Clone)]
 pub struct DryRun {
@@ -132,7 +132,7 @@ impl DryRun {
             if held < needed.bytes {
                 // The old buffer is freed before the larger one is taken.
                 workspaces.remove(needed.name);
-                workspaces.insert(needed.name, self.ledger.meter.charge(needed.bytes));
+                workspaces.insert(needed.name, self.ledger.meter.charge_buffer(needed.bytes));
             }
         }
         drop(self.ledger.meter.charge(scratch.passing));
@@ -175,7 +175,8 @@ impl Kernels for DryRun {
     }
 
     fn allocate(&self, len: usize, element: Element) -> Result<Charge> {
-        Ok(self.charge(|footprint| footprint.tensor(len, element)))
+        let bytes = self.ledger.footprint.tensor(len, element);
+        Ok(self.ledger.meter.charge_buffer(bytes))
     }
 
     fn send(&self, values: &[f32], element: Element) -> Result<Charge> {

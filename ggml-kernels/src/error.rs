@@ -26,7 +26,7 @@ pub enum Error {
         "these weights were read from a header alone, so only the dry-run backend can take them"
     )]
     NoData,
-    /// The machine has no NVIDIA driver, or no GPU.
+    /// The machine has no driver for this kind of GPU, or no such GPU.
     #[error("{0}")]
     NoDevice(String),
     /// The GPU or its driver is too old.
@@ -35,7 +35,7 @@ pub enum Error {
     /// A kernel gave wrong answers on this device, and no other can stand in for it.
     #[error("{0}")]
     FailedCheck(String),
-    /// A setting of the CUDA backend is unknown, or could not be stored.
+    /// A setting of a GPU backend is unknown, or could not be stored.
     #[error("{0}")]
     Setting(String),
     /// An allocation failed.

@@ -1,9 +1,9 @@
-//! ggml's block formats, and fused CPU and CUDA kernels that compute on them.
+//! ggml's block formats, and fused CPU and GPU kernels that compute on them.
 //!
 //! - [`Format`] decodes bytes to the same floats as ggml, and encodes the common types.
 //! - [`Packed`] is a matrix of such bytes, which may be a file's mapping.
 //! - [`Backend`] multiplies by it, and has the norms, attention and convolutions of a diffusion model. Code that is generic
-//!   over it runs on [`Cpu`], on `Cuda`, and on [`DryRun`], which only counts memory and arithmetic. [`AnyBackend`] is
+//!   over it runs on [`Cpu`], on `Cuda`, on `Wgpu`, and on [`DryRun`], which only counts memory and arithmetic. [`AnyBackend`] is
 //!   any one of them.
 //!
 //! ```
@@ -28,7 +28,8 @@
 //! # Ok::<(), ggml_kernels::Error>(())
 //! ```
 //!
-//! The `cuda` feature, on by default, needs no toolkit to build and only NVIDIA's driver to run.
+//! The `cuda` feature, on by default, needs no toolkit to build and only NVIDIA's driver to run. The `wgpu` feature, also
+//! on by default, runs on any GPU through Vulkan, Metal or DirectX 12.
 
 mod any;
 mod backend;
@@ -42,10 +43,15 @@ mod cuda_plan;
 mod dry_run;
 mod error;
 mod format;
+mod gpu;
 mod memory;
 mod noise;
 mod packed;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
+#[cfg(feature = "wgpu")]
+pub use self::wgpu::{AdapterInfo, AdapterKind, Wgpu};
 pub use any::AnyBackend;
 pub use backend::{
     Activation, Adapter, Attention, Backend, Conv, Download, Element, Filter, Gains, GroupNorm,
@@ -56,12 +62,16 @@ pub use benchmark::{Benchmark, Prepared, Timing};
 pub use cancel::Cancel;
 pub use cpu::{Cpu, InstructionSet};
 #[cfg(feature = "cuda")]
-pub use cuda::{Borrowed, BorrowedMut, Cuda, CudaOptions, GpuInfo, KernelTime, Trial, Verdict};
+pub use cuda::{Borrowed, BorrowedMut, Cuda, GpuInfo};
 /// The release of cudarc whose buffers [`Cuda::borrow`] takes.
 #[cfg(feature = "cuda")]
 pub use cudarc;
 pub use dry_run::DryRun;
 pub use error::{Error, Result};
 pub use format::{Format, FormatError};
+pub use gpu::options::GpuOptions;
+pub use gpu::profile::KernelTime;
+pub use gpu::tune::Trial;
+pub use gpu::verdicts::Verdict;
 pub use memory::Memory;
 pub use packed::{BlockScales, Codebook, NestedScales, Packed, SharedBytes};

@@ -14,6 +14,9 @@ pub struct Memory {
     /// The bytes of the decoded weights that are kept while memory is spare, which are in neither of the above. A dry
     /// run has those that could be kept. See [`Backend::keep_decoded`](crate::Backend::keep_decoded).
     pub kept: u64,
+    /// The bytes of the largest tensor or buffer of scratch that a dry run has met. See
+    /// [`Backend::largest_buffer`](crate::Backend::largest_buffer).
+    pub largest: u64,
 }
 
 /// The running total behind [`Memory`].
@@ -22,6 +25,7 @@ pub struct Meter {
     in_use: AtomicU64,
     peak: AtomicU64,
     kept: AtomicU64,
+    largest: AtomicU64,
 }
 
 /// Bytes that count until this is dropped.
@@ -45,6 +49,12 @@ impl Meter {
         }
     }
 
+    /// A charge for what must lie in one buffer.
+    pub(crate) fn charge_buffer(self: &Arc<Self>, bytes: u64) -> Charge {
+        self.largest.fetch_max(bytes, Relaxed);
+        self.charge(bytes)
+    }
+
     pub(crate) fn charge_kept(self: &Arc<Self>, bytes: u64) -> Charge {
         self.kept.fetch_add(bytes, Relaxed);
         Charge {
@@ -59,6 +69,7 @@ impl Meter {
             in_use: self.in_use.load(Relaxed),
             peak: self.peak.load(Relaxed),
             kept: self.kept.load(Relaxed),
+            largest: self.largest.load(Relaxed),
         }
     }
 

@@ -100,7 +100,6 @@ impl Noise {
     }
 
     /// fp8, with a scale of 1/2 to 2 for each 32.
-    #[cfg(feature = "cuda")]
     pub fn mxfp8(&mut self, rows: usize, cols: usize) -> Result<Packed> {
         let scales = self.bytes((rows * cols).div_ceil(32), 126..=128);
         self.weights(Format::F8E4M3, rows, cols)?

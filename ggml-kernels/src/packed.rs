@@ -290,7 +290,6 @@ impl Packed {
         }
     }
 
-    #[cfg(feature = "cuda")]
     pub(crate) fn row_bytes(&self) -> usize {
         self.row_bytes
     }
@@ -340,7 +339,6 @@ impl Packed {
         }
     }
 
-    #[cfg(feature = "cuda")]
     pub(crate) fn codebook(&self) -> Option<Codebook> {
         Some(self.codebook.as_ref()?.codebook)
     }

@@ -74,6 +74,8 @@ pub enum Error {
         needed_bytes: u64,
         /// The free memory, or the stated limit if that is lower.
         budget_bytes: u64,
+        /// Whether those two are instead the largest tensor, and the largest buffer that the GPU allows.
+        is_one_buffer: bool,
         /// The largest width and height of about the same shape that would fit.
         fitting_size: Option<(usize, usize)>,
         /// Whether the image has references, which take their memory at any size.
@@ -186,11 +188,13 @@ impl Error {
             Self::DoesNotFit {
                 needed_bytes,
                 budget_bytes,
+                is_one_buffer,
                 fitting_size,
                 has_references,
             } => {
                 let mut advice = match fitting_size {
                     Some((width, height)) => format!("{width}x{height} would fit"),
+                    None if *is_one_buffer => "no size would fit, so use another device".into(),
                     None => "no size would fit, so allow more memory or use another device".into(),
                 };
                 if *has_references {
@@ -198,7 +202,14 @@ impl Error {
                 }
                 let needed = byte_size(*needed_bytes);
                 let budget = byte_size(*budget_bytes);
-                format!("this image needs {needed} of memory and {budget} can be used; {advice}")
+                match is_one_buffer {
+                    true => format!(
+                        "this image needs a buffer of {needed} and this GPU's hold {budget}; {advice}"
+                    ),
+                    false => format!(
+                        "this image needs {needed} of memory and {budget} can be used; {advice}"
+                    ),
+                }
             }
             Self::NotFinite { stage, step } => {
                 let when = step.map_or(String::new(), |step| format!(" at step {step}"));

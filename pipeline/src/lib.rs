@@ -1,4 +1,4 @@
-//! Images from GGUF diffusion transformers, on an NVIDIA GPU or the CPU.
+//! Images from GGUF diffusion transformers, on a GPU or the CPU.
 //!
 //! Open a [`Pipeline`] once and give it any number of [`Request`]s. The picture is the one that
 //! diffusers makes from the same weights, prompt and seed, and its memory is [planned](Plan) before
@@ -25,6 +25,7 @@
 //! | Feature (all on by default) | Gives |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs, with no toolkit needed to build or to run |
+//! | `wgpu` | any GPU, through Vulkan, Metal or DirectX 12 |
 //! | `demo` | `ModelFiles::demo`, a toy model of 7 MB inside the program |
 //! | `store` | `ggdit::store`: starters, downloads, remote headers and the search for components |
 //! | `batch` | `ggdit::batch`: prompts files, shards and the names of many images |
@@ -34,7 +35,7 @@
 // Each module imports only from those before it, which a test holds.
 mod message;
 
-#[cfg(any(feature = "cuda", feature = "store"))]
+#[cfg(any(feature = "cuda", feature = "store", feature = "wgpu"))]
 mod home;
 
 mod stage;

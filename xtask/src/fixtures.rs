@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::Result;
-use ggml_kernels::{Cuda, Error};
+use ggml_kernels::{Cuda, Error, GpuOptions, Wgpu};
 use gguf_format::TensorType;
 
 use crate::synthetic::{self, ModelFiles, Size};
@@ -76,7 +76,17 @@ pub fn write_loras(family: &str, dir: &Path) -> Result<Vec<PathBuf>> {
 
 /// The first GPU, for a test. If there is none that we support, the test is announced as skipped.
 pub fn gpu() -> Option<Cuda> {
-    match Cuda::new(0) {
+    unless_absent(Cuda::new(0))
+}
+
+/// The same for the best wgpu adapter, which may be a software one. Its kernels are not checked first.
+pub fn adapter() -> Option<Wgpu> {
+    let from_outside = GpuOptions::from_env(Wgpu::VARIABLE).settings;
+    unless_absent(Wgpu::with_settings(0, &format!("check=0,{from_outside}")))
+}
+
+fn unless_absent<B>(opened: ggml_kernels::Result<B>) -> Option<B> {
+    match opened {
         Err(why @ (Error::NoDevice(_) | Error::UnsupportedDevice(_))) => {
             // The test harness hides `eprintln!`, but not a direct write.
             let _ = writeln!(

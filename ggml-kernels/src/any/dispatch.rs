@@ -21,6 +21,8 @@ macro_rules! dispatch {
             AnyBackend::Cpu($inner) => $body,
             #[cfg(feature = "cuda")]
             AnyBackend::Cuda($inner) => $body,
+            #[cfg(feature = "wgpu")]
+            AnyBackend::Wgpu($inner) => $body,
             AnyBackend::DryRun($inner) => $body,
         }
     };
@@ -33,6 +35,10 @@ impl Backend for AnyBackend {
 
     fn free_memory(&self) -> Result<Option<u64>> {
         dispatch!(self, |b| b.free_memory())
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        dispatch!(self, |b| b.shares_host_memory())
     }
 
     fn keep_decoded(&self, bytes: u64) {

@@ -5,6 +5,8 @@ mod operands;
 
 #[cfg(feature = "cuda")]
 use crate::Cuda;
+#[cfg(feature = "wgpu")]
+use crate::Wgpu;
 use crate::{Cpu, DryRun};
 
 /// A backend that is chosen at run time. It gives the results of the one inside it.
@@ -29,6 +31,9 @@ pub enum AnyBackend {
     /// An NVIDIA GPU.
     #[cfg(feature = "cuda")]
     Cuda(Cuda),
+    /// Any GPU.
+    #[cfg(feature = "wgpu")]
+    Wgpu(Wgpu),
     /// No device.
     DryRun(DryRun),
 }
@@ -43,6 +48,13 @@ impl From<Cpu> for AnyBackend {
 impl From<Cuda> for AnyBackend {
     fn from(backend: Cuda) -> Self {
         Self::Cuda(backend)
+    }
+}
+
+#[cfg(feature = "wgpu")]
+impl From<Wgpu> for AnyBackend {
+    fn from(backend: Wgpu) -> Self {
+        Self::Wgpu(backend)
     }
 }
 

@@ -120,6 +120,10 @@ pub struct ConvPass<'a, B: Backend> {
 pub trait Footprint: Send + Sync {
     /// See [`Backend::queues_work`]: results that are still queued hold memory.
     fn queues_work(&self) -> bool;
+    /// See [`Backend::largest_buffer`].
+    fn largest_buffer(&self) -> Option<u64> {
+        None
+    }
     fn tensor(&self, len: usize, element: Element) -> u64;
     fn weights(&self, parts: &[Packed], placement: Placement) -> u64;
     fn updates(&self, cols: usize, updates: &[Update]) -> u64;

@@ -14,7 +14,7 @@ pub enum Precision {
     /// Decoded weights times the activations as they are, as in a dense model.
     #[default]
     Exact,
-    /// 8-bit integer arithmetic, which adds about 1% of error to each matmul. A GPU also attends in 8 bits, and some CPUs in 16.
+    /// 8-bit integer arithmetic, which adds about 1% of error to each matmul. CUDA also attends in 8 bits, and some CPUs in 16.
     Fast,
 }
 

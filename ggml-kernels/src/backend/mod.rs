@@ -47,7 +47,18 @@ pub trait Backend: Clone + Send + Sync + 'static + Kernels + Operations<Self> {
         Ok(None)
     }
 
-    /// Lets a GPU keep up to `bytes` of decoded [`Role::Block`] matrices, so that later steps neither decode them nor
+    /// Whether [`Self::free_memory`] comes out of the host's, as on an integrated GPU. The host may then have less.
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
+
+    /// The most bytes that one tensor, or one buffer of scratch, may take, if there is such a limit. A dry run answers as
+    /// the backend that it stands for, and goes on past the limit: see [`Memory::largest`].
+    fn largest_buffer(&self) -> Option<u64> {
+        self.footprint().largest_buffer()
+    }
+
+    /// Lets the CUDA backend keep up to `bytes` of decoded [`Role::Block`] matrices, so that later steps neither decode them nor
     /// expand their adapters. Results do not change. It keeps none until this is called.
     ///
     /// That memory still counts as [free](Self::free_memory): an allocation that would fail takes it back.
@@ -65,7 +76,7 @@ pub trait Backend: Clone + Send + Sync + 'static + Kernels + Operations<Self> {
     }
 
     /// A handle whose operations, transfers and loads return [`Error::Cancelled`](crate::Error::Cancelled) while `cancel`
-    /// is set. The CPU also stops in the middle of an operation; a GPU finishes what is queued.
+    /// is set. The CPU and wgpu also stop in the middle of an operation. A GPU finishes what is queued.
     ///
     /// The backend stays usable, and so do its matrices and filters.
     fn with_cancel(&self, cancel: Cancel) -> Self {

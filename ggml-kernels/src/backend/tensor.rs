@@ -11,7 +11,7 @@ use crate::error::require;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Element {
-    /// The backend's working type: BF16 on CUDA, F32 on the CPU.
+    /// The backend's working type: BF16 on CUDA, and F32 on the CPU and on wgpu.
     Activation,
     /// F32 on every backend: for norm weights, modulation, tables and the sampler's latent.
     F32,

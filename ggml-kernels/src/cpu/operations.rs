@@ -233,6 +233,17 @@ impl Operations<Self> for Cpu {
 }
 
 impl Cpu {
+    /// The boosts of the matrix of `parts` under `updates`, for a backend that leaves finding them to the host.
+    #[cfg(feature = "wgpu")]
+    pub(crate) fn find_boosts(
+        &self,
+        parts: &[Packed],
+        updates: &[Update],
+    ) -> Result<Option<Vec<f32>>> {
+        let matrix = Adapted::new(parts, Adapters::load(&Arc::default(), updates)?);
+        Ok(self.boosts_of(&matrix)?.map(Vec::from))
+    }
+
     /// The boosts of `matrix`, which are found the first time that they are asked for.
     fn boosts_of<'a>(&self, matrix: &'a Adapted) -> Result<Option<&'a [f32]>> {
         if let Some(boosts) = matrix.boosts.get() {

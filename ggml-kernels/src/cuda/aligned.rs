@@ -7,7 +7,8 @@ use super::driver::call::Address;
 use super::driver::memory::Allocation;
 use super::pointwise::Mapping;
 use super::span::Span;
-use crate::cuda_plan::layout::{padded, padded_bytes};
+use crate::cuda_plan::layout::padded_bytes;
+use crate::gpu::layout::padded;
 use crate::{Element, Result};
 
 /// A span that starts on 16 bytes and has such a pitch, and whose rows may be read up to a multiple of eight values.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::download::Transfer;
 use super::driver::memory::{Allocation, Purpose};
 use super::handle::Cuda;
-use super::threads::lock;
 use super::update::DeviceUpdate;
 use super::weights::Weights;
 use crate::backend::filter::Window;
@@ -14,6 +13,7 @@ use crate::backend::matrix::{Placement, Policy};
 use crate::backend::update::Update;
 use crate::cuda_plan::layout::value_bytes;
 use crate::cuda_plan::usual::usual_modules;
+use crate::gpu::threads::lock;
 use crate::memory::Meter;
 use crate::{Adapter, Backend, Cpu, Element, Packed, Result, SquaredLengths};
 

@@ -10,9 +10,8 @@ use super::launch::Launch;
 use super::parts::Run;
 use super::span::Span;
 use super::weights::Weights;
-use crate::cuda_plan::layout::{
-    Decoding, Operand, ROTATION, decoded_on_host, packed_bytes, value_bytes,
-};
+use crate::cuda_plan::layout::{Decoding, Operand, value_bytes};
+use crate::gpu::layout::{ROTATION, decoded_on_host, packed_bytes};
 use crate::{Element, Packed, Result};
 
 /// The rows of a block of `measure_boosts`, a warp each.

@@ -8,8 +8,8 @@ use super::kept::Kept;
 use super::modules::Modules;
 use super::profile::Timed;
 use super::staging::Staging;
-use super::threads::lock;
 use crate::cuda_plan::settings::Settings;
+use crate::gpu::threads::lock;
 use crate::{Error, Result};
 
 /// Clones share everything, and may then be given other settings.

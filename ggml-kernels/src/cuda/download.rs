@@ -11,8 +11,8 @@ use super::device::Device;
 use super::driver::call::check;
 use super::driver::pinned::Pinned;
 use super::span::Span;
-use super::threads::lock;
 use crate::cuda_plan::layout::value_bytes;
+use crate::gpu::threads::lock;
 use crate::{Element, Result};
 
 /// A download in flight.

@@ -8,9 +8,11 @@ use super::driver::ordering::Access;
 use super::driver::tensor_map::Boxed;
 use super::launch::Launch;
 use super::span::Span;
-use super::upload::{Source, write_values};
+use super::upload::write_values;
 use crate::cuda_plan::gemm::{GemmPlan, GemmShape, Patches, QUARTERS};
-use crate::cuda_plan::layout::{Operand, padded};
+use crate::cuda_plan::layout::Operand;
+use crate::gpu::layout::padded;
+use crate::gpu::source::Source;
 use crate::{Element, Result};
 
 /// The left operand: aligned rows, which are tokens or pixels.

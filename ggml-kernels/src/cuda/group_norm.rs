@@ -4,7 +4,8 @@ use super::arguments::{self, Curve};
 use super::device::Device;
 use super::handle::Cuda;
 use super::span::Span;
-use crate::cuda_plan::layout::{GROUP_NORM_BLOCKS, group_norm_bytes, padded};
+use crate::cuda_plan::layout::{GROUP_NORM_BLOCKS, group_norm_bytes};
+use crate::gpu::layout::padded;
 use crate::{GroupNorm, Result};
 
 /// As in `group_norm.cu`.

@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex};
 use super::device::Device;
 use super::driver::gpu::GpuInfo;
 use super::lookahead::Lookahead;
-use super::profile::{KernelTime, summarize};
+use super::profile::summarize;
 use super::span::{Span, Target};
-use super::threads::lock;
-use super::verdicts::Verdict;
 use crate::backend::matrix::Policy;
 use crate::cuda_plan::layout::value_bytes;
 use crate::cuda_plan::settings::Settings;
+use crate::gpu::profile::KernelTime;
+use crate::gpu::threads::lock;
+use crate::gpu::verdicts::Verdict;
 use crate::{Output, Result, View};
 
 /// An NVIDIA GPU of compute capability 7.5 or later. It needs a driver of release 550 or later, and no toolkit.

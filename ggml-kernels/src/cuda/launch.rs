@@ -9,9 +9,9 @@ use super::device::Device;
 use super::driver::call::check;
 use super::driver::stream::{Event, Stream};
 use super::profile::Timed;
-use super::threads::lock;
 use crate::Result;
 use crate::cuda_plan::catalog::Module;
+use crate::gpu::threads::lock;
 
 /// A launch being put together.
 #[must_use]

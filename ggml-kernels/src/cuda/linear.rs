@@ -13,8 +13,9 @@ use super::lookahead::Lookahead;
 use super::norm::Rounding;
 use super::span::{Span, Target};
 use super::weights::Weights;
-use crate::cuda_plan::layout::{Decoding, is_rotated};
+use crate::cuda_plan::layout::Decoding;
 use crate::cuda_plan::linear::{FEW_TOKENS, LinearPlan, LinearShape};
+use crate::gpu::layout::is_rotated;
 use crate::{Activation, Element, Linear, Result};
 
 /// As in `packed.cu`: the threads of both kernels for few tokens, and the weight rows of a block of each.

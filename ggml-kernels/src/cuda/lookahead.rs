@@ -13,10 +13,10 @@ use super::driver::memory::{Allocation, Purpose};
 use super::driver::stream::Stream;
 use super::kept::Edition;
 use super::streaming::Streaming;
-use super::threads::lock;
 use super::weights::Weights;
 use super::workspace::Workspace;
 use crate::cuda_plan::layout::Decoding;
+use crate::gpu::threads::lock;
 use crate::{Error, Result};
 
 pub struct Lookahead {

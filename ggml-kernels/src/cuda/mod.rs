@@ -11,7 +11,6 @@ mod launch;
 mod modules;
 mod profile;
 mod staging;
-mod threads;
 mod upload;
 
 // Operands, and a launcher for each kind of kernel.
@@ -41,19 +40,13 @@ mod workspace;
 
 // The public face.
 mod backend;
+mod checks;
+mod choices;
 mod handle;
 mod interop;
 mod open;
 mod operations;
-mod options;
-mod proof;
-mod tune;
-mod verdicts;
 
 pub use driver::gpu::GpuInfo;
 pub use handle::Cuda;
 pub use interop::{Borrowed, BorrowedMut};
-pub use options::CudaOptions;
-pub use profile::KernelTime;
-pub use tune::Trial;
-pub use verdicts::Verdict;

@@ -10,9 +10,9 @@ use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
 
 use super::driver::call::{Handle, check, fetch};
 use super::driver::context::Context;
-use super::threads::{joined, lock};
 use crate::Result;
 use crate::cuda_plan::catalog::{MODULES, Module};
+use crate::gpu::threads::{joined, lock};
 
 /// A kernel must ask for more dynamic shared memory than this.
 const DEFAULT_SHARED_BYTES: usize = 48 << 10;

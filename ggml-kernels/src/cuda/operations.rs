@@ -9,9 +9,9 @@ use super::handle::Cuda;
 use super::linear::Call;
 use super::pointwise::Mapping;
 use super::span::Span;
-use super::threads::lock;
 use crate::backend::kernels::{ConvPass, Map, MatrixView, Operations};
 use crate::error::require;
+use crate::gpu::threads::lock;
 use crate::{Attention, GroupNorm, Linear, Norm, Output, Result, Rope, View, ViewMut};
 
 type Operand<'a> = Option<View<'a, Cuda>>;

@@ -6,10 +6,10 @@ use super::arguments::{Packing, Part};
 use super::device::Device;
 use super::driver::call::Address;
 use super::driver::stream::Stream;
-use super::upload::{Source, write_values};
 use crate::cuda_plan::catalog::Module;
-use crate::cuda_plan::layout::{PartLayout, padded};
-use crate::{Element, Format, Packed, Result};
+use crate::gpu::layout::{PartLayout, padded};
+use crate::gpu::parts::send_part;
+use crate::{Packed, Result};
 
 /// Rows of one part, as a kernel takes them.
 #[derive(Clone, Copy)]
@@ -82,46 +82,6 @@ fn packing_at(packed: &Packed, layout: PartLayout, address: Address) -> Packing 
     }
 }
 
-/// The values of a part's [`Tables`](crate::cuda_plan::layout::Tables), in their order.
-fn table_values(packed: &Packed) -> Vec<f32> {
-    let mut values = Vec::new();
-    match packed.codebook() {
-        Some(codebook) => values.extend(codebook.levels),
-        None if packed.format() == Format::U4 => values.extend((0..16u8).map(f32::from)),
-        None => {}
-    }
-    values.extend(packed.scale_levels().into_iter().flatten());
-    values.extend(packed.column_factors().unwrap_or_default());
-    values
-}
-
-/// Writes one row's scales side by side, in whatever order the file has them.
-fn write_scales(packed: &Packed, layout: PartLayout, row: usize, to: &mut [u8]) {
-    let Some(scales) = packed.row_scales(row) else {
-        return;
-    };
-    if layout.scale_bytes == 1 {
-        return scales.copy_bytes(to);
-    }
-    for (at, to) in to.as_chunks_mut().0.iter_mut().enumerate() {
-        *to = scales.get(at).to_le_bytes();
-    }
-}
-
-/// Writes one row as the device keeps it: as it is, or in BF16 if no kernel decodes its format.
-fn write_row(packed: &Packed, layout: PartLayout, row: usize, to: &mut [u8]) -> Result<()> {
-    let used = if !layout.transcoded {
-        to[..packed.row_bytes()].copy_from_slice(packed.row(row));
-        packed.row_bytes()
-    } else {
-        let values = packed.slice_rows(row..row + 1)?.decode()?;
-        write_values(&values, Element::Activation, to);
-        2 * values.len()
-    };
-    to[used..].fill(0);
-    Ok(())
-}
-
 impl Device {
     /// Each of `parts`, which lie from `address` on.
     pub fn runs(&self, parts: &[Packed], mut address: Address) -> Vec<Run> {
@@ -150,44 +110,10 @@ impl Device {
         address: Address,
     ) -> Result<()> {
         for (packed, Run { part, .. }) in parts.iter().zip(self.runs(parts, address)) {
-            let layout = PartLayout::of(packed);
-            let rows = packed.rows();
-            let fill_rows = |first: usize, bytes: &mut [u8]| {
-                let mut rows = (first..).zip(bytes.chunks_exact_mut(layout.pitch));
-                rows.try_for_each(|(row, to)| write_row(packed, layout, row, to))
-            };
-            let scales_pitch = layout.scale_bytes * layout.scales_per_row;
-            let fill_scales = |first: usize, bytes: &mut [u8]| {
-                for (row, to) in (first..).zip(bytes.chunks_exact_mut(scales_pitch)) {
-                    write_scales(packed, layout, row, to);
-                }
-                Ok(())
-            };
-            let fill_tables = |_, bytes: &mut [u8]| {
-                write_values(&table_values(packed), Element::F32, bytes);
-                Ok(())
-            };
-            let codes = Source {
-                rows,
-                pitch: layout.pitch,
-                fill: &fill_rows,
-            };
-            let scales = Source {
-                rows,
-                pitch: scales_pitch,
-                fill: &fill_scales,
-            };
-            let tables = Source {
-                rows: 1,
-                pitch: layout.tables.bytes(),
-                fill: &fill_tables,
-            };
-            // SAFETY: `runs` lays all three out within the bytes that the caller vouches for.
-            unsafe {
-                self.upload_to(stream, part.data, codes)?;
-                self.upload_to(stream, part.data + layout.scales_at as u64, scales)?;
-                self.upload_to(stream, part.data + layout.tables_at as u64, tables)?;
-            }
+            send_part(packed, &mut |offset, source| {
+                // SAFETY: `runs` lays each part out within the bytes that the caller vouches for.
+                unsafe { self.upload_to(stream, part.data + offset as u64, source) }
+            })?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use super::arguments::{self, Rows, activation_code};
 use super::device::Device;
 use super::driver::call::Address;
 use super::span::{Span, Target};
-use crate::cuda_plan::layout::padded;
+use crate::gpu::layout::padded;
 use crate::{Activation, Result};
 
 const THREADS: usize = 256;

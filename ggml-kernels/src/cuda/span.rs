@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::arguments::Rows;
 use super::driver::call::Address;
 use crate::Element;
-use crate::cuda_plan::layout::{padded, value_bytes};
+use crate::cuda_plan::layout::value_bytes;
+use crate::gpu::layout::padded;
 
 /// A view without its borrow. It must not outlive the operation that was given the view.
 #[derive(Clone, Copy)]

@@ -6,11 +6,11 @@ use super::device::Device;
 use super::driver::call::Address;
 use super::driver::gpu::Gpu;
 use super::driver::stream::Stream;
-use super::threads::lock;
 use super::weights::Weights;
 use super::workspace::Workspace;
 use crate::Result;
-use crate::cuda_plan::layout::packed_bytes;
+use crate::gpu::layout::packed_bytes;
+use crate::gpu::threads::lock;
 
 pub struct Streaming {
     /// Packed parts, by their matrices' ids.

@@ -11,9 +11,10 @@ use super::gemm::{Dense, Gemm};
 use super::parts::Run;
 use super::pointwise::Mapping;
 use super::span::Span;
-use super::upload::{Source, write_values};
+use super::upload::write_values;
 use crate::backend::update::{self, Factors, Update};
-use crate::cuda_plan::layout::padded;
+use crate::gpu::layout::padded;
+use crate::gpu::source::Source;
 use crate::{Element, Result};
 
 const KRONECKER_THREADS: usize = 256;

@@ -1,10 +1,6 @@
 //! Copies to the device, through pinned buffers so that the host does not wait for them.
 
-use std::sync::LazyLock;
-use std::thread;
-
 use cudarc::driver::sys;
-use half::bf16;
 
 use super::device::Device;
 use super::driver::call::{Address, check};
@@ -13,55 +9,19 @@ use super::driver::ordering::Access;
 use super::driver::pinned::Pinned;
 use super::driver::stream::Stream;
 use super::staging::UPLOAD_BYTES;
-use super::threads::{joined, lock};
 use crate::cuda_plan::layout::value_bytes;
+use crate::gpu::source::{Source, write_bf16, write_f32};
+use crate::gpu::threads::lock;
 use crate::{Element, Result};
 
 /// The driver puts a copy up to this size in the command queue itself, with no pinned buffer and no wait.
 const INLINE_BYTES: usize = 32 << 10;
-/// One thread cannot read a mapping as fast as the bus takes it, so up to this many fill a buffer.
-const FILLERS: usize = 8;
-
-/// Rows that are written straight into the pinned buffers.
-#[derive(Clone, Copy)]
-pub struct Source<'a> {
-    pub rows: usize,
-    pub pitch: usize,
-    /// Writes a run of whole rows, given the number of the first.
-    pub fill: &'a (dyn Fn(usize, &mut [u8]) -> Result<()> + Sync),
-}
-
-impl Source<'_> {
-    /// Plain threads share the work, not rayon's: callers hold locks that a stolen task could ask for again.
-    fn fill_in_parallel(self, first_row: usize, bytes: &mut [u8]) -> Result<()> {
-        static THREADS: LazyLock<usize> = LazyLock::new(|| {
-            thread::available_parallelism()
-                .map_or(1, usize::from)
-                .min(FILLERS)
-        });
-        let Self { pitch, fill, .. } = self;
-        let worth_a_thread = (UPLOAD_BYTES / FILLERS).div_ceil(pitch);
-        let rows_each = (bytes.len() / pitch).div_ceil(*THREADS).max(worth_a_thread);
-        let (own, rest) = bytes.split_at_mut(bytes.len().min(rows_each * pitch));
-        thread::scope(|scope| {
-            let pieces = (1..).zip(rest.chunks_mut(rows_each * pitch));
-            let others: Vec<_> = pieces
-                .map(|(i, piece)| scope.spawn(move || fill(first_row + i * rows_each, piece)))
-                .collect();
-            fill(first_row, own).and(others.into_iter().try_for_each(joined))
-        })
-    }
-}
 
 /// Writes `values` as BF16 or F32 to the start of `bytes`.
 pub fn write_values(values: &[f32], element: Element, bytes: &mut [u8]) {
     match element {
-        Element::F32 => bytes[..4 * values.len()].copy_from_slice(bytemuck::cast_slice(values)),
-        Element::Activation => {
-            for (to, &value) in bytes.as_chunks_mut().0.iter_mut().zip(values) {
-                *to = bf16::from_f32(value).to_le_bytes();
-            }
-        }
+        Element::F32 => write_f32(values, bytes),
+        Element::Activation => write_bf16(values, bytes),
     }
 }
 

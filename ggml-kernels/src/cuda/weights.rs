@@ -10,14 +10,14 @@ use super::driver::context::Context;
 use super::driver::memory::{Allocation, Purpose};
 use super::kept::{Edition, Kept};
 use super::parts::Run;
-use super::threads::lock;
 use super::update::DeviceUpdate;
-use super::upload::{Source, write_values};
+use super::upload::write_values;
 use crate::backend::matrix::Placement;
-use crate::cuda_plan::layout::{
-    Decoding, Operand, ROTATION, WeightsLayout, delta_rows, is_rotated,
-};
+use crate::cuda_plan::layout::{Decoding, Operand, WeightsLayout, delta_rows};
 use crate::cuda_plan::linear::weights_layout;
+use crate::gpu::layout::{ROTATION, is_rotated};
+use crate::gpu::source::Source;
+use crate::gpu::threads::lock;
 use crate::{Element, Packed, Result, balance};
 
 /// How many matrices ahead anything is looked for.

@@ -2,8 +2,8 @@
 
 use super::attention::AttentionPlan;
 use super::layout::{
-    Operand, PartLayout, allocated_bytes, decoded_on_host, delta_rows, dense_operand_bytes,
-    group_norm_bytes, is_rotated, lasting_bytes, packed_bytes, padded_bytes, value_bytes,
+    Operand, allocated_bytes, delta_rows, dense_operand_bytes, group_norm_bytes, lasting_bytes,
+    padded_bytes, value_bytes,
 };
 use super::linear::{LinearPlan, LinearShape, weights_layout};
 use super::settings::Settings;
@@ -11,6 +11,7 @@ use crate::backend::filter::Window;
 use crate::backend::kernels::{Footprint, LinearWork, Scratch, Work, Workspace};
 use crate::backend::matrix::Placement;
 use crate::backend::update::{Product, Update};
+use crate::gpu::layout::{PartLayout, decoded_on_host, is_rotated, packed_bytes};
 use crate::{Element, Packed};
 
 /// The memory of a buffer that is allocated only if it has any bytes.

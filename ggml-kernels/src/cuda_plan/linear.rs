@@ -1,10 +1,9 @@
 //! How a Linear on packed weights runs, and the scratch that it takes.
 
-use super::layout::{
-    Decoding, Operand, ROTATION, Regions, ScalesLayout, WeightsLayout, packed_bytes, padded_bytes,
-};
+use super::layout::{Decoding, Operand, Regions, ScalesLayout, WeightsLayout, padded_bytes};
 use super::settings::Settings;
 use crate::backend::matrix::Placement;
+use crate::gpu::layout::{ROTATION, packed_bytes};
 use crate::{Activation, Element, Packed, Precision};
 
 /// Up to this many tokens, weights are decoded in registers.

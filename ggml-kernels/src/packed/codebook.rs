@@ -19,7 +19,6 @@ impl Codebook {
 
 /// A codebook, with both values of every byte, so that decoding is one load and one store a byte.
 pub struct Pairs {
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub codebook: Codebook,
     of_byte: [[f32; 2]; 256],
 }

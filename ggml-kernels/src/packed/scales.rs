@@ -266,7 +266,6 @@ impl RowScales<'_> {
     }
 
     /// The stored bytes of the row's first scales. Only for scales that have [`Scales::levels`].
-    #[cfg(feature = "cuda")]
     pub fn copy_bytes(&self, out: &mut [u8]) {
         if let Source::Blocks(blocks, bytes) = self.source {
             for (at, out) in out.iter_mut().enumerate() {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ggml_kernels::{
-    Backend, Benchmark, Cuda, CudaOptions, Element, Error, Format, Linear, Precision, Role,
+    Backend, Benchmark, Cuda, Element, Error, Format, GpuOptions, Linear, Precision, Role,
 };
 
 use crate::grid::Random;
@@ -41,8 +41,11 @@ fn every_kernel_passes_and_one_that_is_remembered_as_wrong_is_not_used() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    let settings = format!("{},multiprocessors=4", CudaOptions::from_env().settings);
-    let options = CudaOptions::new(&settings).remembering_in(folder.path());
+    let settings = format!(
+        "{},multiprocessors=4",
+        GpuOptions::from_env(Cuda::VARIABLE).settings
+    );
+    let options = GpuOptions::new(&settings).remembering_in(folder.path());
     let verdicts = Cuda::check(0, &options).unwrap();
     assert!(verdicts.len() > 20);
     for verdict in verdicts {
@@ -89,11 +92,7 @@ fn every_kernel_passes_and_one_that_is_remembered_as_wrong_is_not_used() {
         Err(Error::FailedCheck(_))
     ));
     assert_eq!(fs::read_to_string(&file).unwrap(), "", "no pass is kept");
-    Cuda::open(
-        0,
-        &CudaOptions::new("check=0").remembering_in(folder.path()),
-    )
-    .unwrap();
+    Cuda::open(0, &GpuOptions::new("check=0").remembering_in(folder.path())).unwrap();
 }
 
 #[test]
@@ -104,7 +103,7 @@ fn stored_winners_apply_unless_the_user_says_otherwise() {
     let folder = tempfile::tempdir().unwrap();
     let options = |settings| {
         let settings = format!("check=0,kernels=mma,multiprocessors=4,{settings}");
-        CudaOptions::new(&settings).remembering_in(folder.path())
+        GpuOptions::new(&settings).remembering_in(folder.path())
     };
     let benchmarks = [Benchmark::Matmul {
         tokens: 65,
@@ -112,7 +111,7 @@ fn stored_winners_apply_unless_the_user_says_otherwise() {
         inputs: 256,
     }];
     let mut tried = Vec::new();
-    let winners = Cuda::tune(0, &options(""), &benchmarks, Duration::ZERO, |trial| {
+    let winners = Cuda::tune(0, &options(""), &benchmarks, Duration::ZERO, &mut |trial| {
         assert!(trial.timing.is_correct, "{trial:?}");
         tried.push(trial.setting.clone());
     });

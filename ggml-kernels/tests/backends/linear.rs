@@ -29,8 +29,18 @@ pub fn check_matmul<B: Backend>(
     parts: &[Packed],
     precision: Precision,
 ) {
+    check_matmul_as(subject, tokens, parts, &Grid::decoded(parts), precision);
+}
+
+/// The same, where `parts` must act as `weights` do.
+pub fn check_matmul_as<B: Backend>(
+    subject: &Subject<B>,
+    tokens: usize,
+    parts: &[Packed],
+    weights: &Grid,
+    precision: Precision,
+) {
     let backend = subject.backend.with_precision(precision);
-    let weights = Grid::decoded(parts);
     let mut random = Random(9);
     let x = random.grid(tokens, weights.cols, 1.0);
     let bias = random.grid(1, weights.rows, 0.5);
@@ -50,7 +60,7 @@ pub fn check_matmul<B: Backend>(
             out.view_mut(),
         )
         .unwrap();
-    let expected = x.times(&weights).map(|y, _, col| y + bias.at(0, col));
+    let expected = x.times(weights).map(|y, _, col| y + bias.at(0, col));
     match precision {
         Precision::Exact => subject.check_framed((tokens, parts), &out, &expected),
         _ => subject.check_fast((tokens, parts), out.view(), &expected),
@@ -86,6 +96,18 @@ fn tile_edges<B: Backend>(subject: &Subject<B>) {
     }
 }
 
+/// The values that the backend keeps of one `part`.
+fn kept<B: Backend>(subject: &Subject<B>, part: &[Packed; 1]) -> Grid {
+    const RARE: [&str; 9] = [
+        "IQ1", "IQ2", "IQ3", "TQ", "MXFP4", "NVFP4", "Q1_0", "Q2_0", "F64",
+    ];
+    let name = part[0].format().to_string();
+    match RARE.iter().any(|rare| name.starts_with(rare)) {
+        true => subject.transcoded(part),
+        false => Grid::decoded(part),
+    }
+}
+
 fn every_format<B: Backend>(subject: &Subject<B>) {
     let mut random = Random(2);
     for &format in Format::ALL {
@@ -96,7 +118,13 @@ fn every_format<B: Backend>(subject: &Subject<B>) {
             (70, Precision::Exact),
             (70, Precision::Fast),
         ] {
-            check_matmul(subject, tokens, &weights, precision);
+            check_matmul_as(
+                subject,
+                tokens,
+                &weights,
+                &kept(subject, &weights),
+                precision,
+            );
         }
     }
 }
@@ -106,10 +134,12 @@ fn every_format<B: Backend>(subject: &Subject<B>) {
 fn one_token<B: Backend>(subject: &Subject<B>) {
     let mut random = Random(13);
     for &format in Format::ALL {
-        check_matmul(
+        let weights = [random.weights(format, 24, 11 * 256)];
+        check_matmul_as(
             subject,
             1,
-            &[random.weights(format, 24, 11 * 256)],
+            &weights,
+            &kept(subject, &weights),
             Precision::Exact,
         );
     }

@@ -20,6 +20,14 @@ macro_rules! on_every_backend {
                 crate::subject::gpus().iter().for_each(super::$test);
             })+
         }
+
+        #[cfg(feature = "wgpu")]
+        mod wgpu {
+            $(#[test]
+            fn $test() {
+                crate::subject::adapters().iter().for_each(super::$test);
+            })+
+        }
     };
 }
 
@@ -45,3 +53,5 @@ mod norm;
 mod outliers;
 mod packings;
 mod subject;
+#[cfg(feature = "wgpu")]
+mod wgpu_only;

@@ -188,8 +188,11 @@ fn operands_may_reach_past_two_gibibytes<B: Backend>(subject: &Subject<B>) {
         .empty(1, 1 << 20, Element::Activation)
         .map(|_probe| dry.memory().in_use >> 20)
         .unwrap();
+    // An adapter goes as far as its largest buffer does.
+    let largest = backend.largest_buffer().unwrap_or(u64::MAX);
+    let row_bytes = (largest / rows as u64 / 16 * 16).min(6_000_000);
     assert!(
-        run(6_000_000 / value_bytes as usize).unwrap() == run(cols).unwrap(),
+        run((row_bytes / value_bytes) as usize).unwrap() == run(cols).unwrap(),
         "{}",
         subject.name
     );

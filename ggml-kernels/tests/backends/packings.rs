@@ -9,7 +9,7 @@ use ggml_kernels::{
 
 use crate::adapters::chain;
 use crate::grid::{Grid, Random};
-use crate::linear::{check_matmul, gated};
+use crate::linear::{check_matmul, check_matmul_as, gated};
 use crate::subject::Subject;
 
 on_every_backend!(
@@ -146,17 +146,27 @@ fn decoding_gives_the_hosts_bits<B: Backend>(subject: &Subject<B>) {
 fn every_packing_multiplies<B: Backend>(subject: &Subject<B>) {
     let backend = &subject.backend;
     let mut random = Random(2);
-    for packed in [usual_packings(&mut random), rare_packings(&mut random)].concat() {
+    let usual = usual_packings(&mut random)
+        .into_iter()
+        .map(|packed| (packed, false));
+    let rare = rare_packings(&mut random)
+        .into_iter()
+        .map(|packed| (packed, true));
+    for (packed, is_rare) in usual.chain(rare) {
         let parts = [packed];
-        check_matmul(subject, 1, &parts, Precision::Exact);
-        check_matmul(subject, 66, &parts, Precision::Exact);
-        check_matmul(subject, 66, &parts, Precision::Fast);
+        let weights = match is_rare {
+            true => subject.transcoded(&parts),
+            false => Grid::decoded(&parts),
+        };
+        check_matmul_as(subject, 1, &parts, &weights, Precision::Exact);
+        check_matmul_as(subject, 66, &parts, &weights, Precision::Exact);
+        check_matmul_as(subject, 66, &parts, &weights, Precision::Fast);
 
         let x = random.grid(2, parts[0].cols(), 1.0);
         let matrix = backend.matrix(&parts, None, Role::Stem).unwrap();
         let floats = subject.upload(&x, Element::F32);
         let found = backend.linear(&floats, &matrix, Linear::plain()).unwrap();
-        subject.check(&parts, &found, &x.times(&Grid::decoded(&parts)));
+        subject.check(&parts, &found, &x.times(&weights));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use ggml_kernels::{Backend, Cpu, Element, InstructionSet, Tensor, View, ViewMut};
+use ggml_kernels::{Backend, Cpu, Element, InstructionSet, Packed, Tensor, View, ViewMut};
 
 use crate::grid::Grid;
 
@@ -35,33 +35,87 @@ pub fn cpus() -> Vec<Subject<Cpu>> {
         .collect()
 }
 
-/// The GPU with `GGDIT_CUDA` and then `settings`, or `None` after saying why the test is skipped.
-#[cfg(feature = "cuda")]
-pub fn gpu(settings: &str, margin: usize) -> Option<Subject<ggml_kernels::Cuda>> {
+/// What was `opened`, or `None` after saying why the test is skipped.
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+fn unless_absent<B>(opened: ggml_kernels::Result<B>) -> Option<B> {
     use ggml_kernels::Error::{NoDevice, UnsupportedDevice};
     use std::io::Write;
 
-    // A kernel that fails must fail the test, not be replaced.
-    let from_outside = std::env::var("GGDIT_CUDA").unwrap_or_default();
-    match ggml_kernels::Cuda::with_settings(0, &format!("check=0,{from_outside},{settings}")) {
-        // A value passes through up to five roundings to BF16, of at most 2⁻⁸ each.
-        Ok(backend) => Some(Subject {
-            name: format!("{backend:?} {settings}"),
-            backend,
-            tolerance: 0.02,
-            margin,
-        }),
+    match opened {
         Err(why @ (NoDevice(_) | UnsupportedDevice(_))) => {
+            let thread = std::thread::current();
+            let test = thread.name().unwrap_or("a test");
             // The test harness hides `eprintln!`, but not a direct write.
-            let _ = writeln!(
-                std::io::stderr(),
-                "SKIPPED {}: {why}",
-                std::thread::current().name().unwrap_or("a test")
-            );
+            let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
             None
         }
-        Err(error) => panic!("{error}"),
+        opened => Some(opened.unwrap()),
     }
+}
+
+/// The GPU with `GGDIT_CUDA` and then `settings`, or `None` after saying why the test is skipped.
+#[cfg(feature = "cuda")]
+pub fn gpu(settings: &str, margin: usize) -> Option<Subject<ggml_kernels::Cuda>> {
+    // A kernel that fails must fail the test, not be replaced.
+    let from_outside = std::env::var("GGDIT_CUDA").unwrap_or_default();
+    let all_settings = format!("check=0,{from_outside},{settings}");
+    let backend = unless_absent(ggml_kernels::Cuda::with_settings(0, &all_settings))?;
+    Some(Subject {
+        name: format!("{backend:?} {settings}"),
+        backend,
+        // A value passes through up to five roundings to BF16, of at most 2⁻⁸ each.
+        tolerance: 0.02,
+        margin,
+    })
+}
+
+/// The best adapter in F32 and int8, with `GGDIT_WGPU` and then `settings`. It is `None` after saying why the test is
+/// skipped.
+#[cfg(feature = "wgpu")]
+pub fn adapter(settings: &str, margin: usize) -> Option<Subject<ggml_kernels::Wgpu>> {
+    let from_outside = std::env::var("GGDIT_WGPU").unwrap_or_default();
+    let all_settings =
+        format!("check=0,matmul=f32,attention=f32,fast=int8,{from_outside},{settings}");
+    let backend = unless_absent(ggml_kernels::Wgpu::with_settings(0, &all_settings))?;
+    Some(Subject {
+        name: format!("{backend:?} {settings}"),
+        backend,
+        // Vulkan lets `exp(x)` be off by 3 + 2|x| units in the last place.
+        tolerance: 3e-5,
+        margin,
+    })
+}
+
+/// As [`adapter`], on cooperative matrices. It is also `None` if the adapter has none.
+#[cfg(feature = "wgpu")]
+pub fn cooperative_adapter(settings: &str) -> Option<Subject<ggml_kernels::Wgpu>> {
+    let info = ggml_kernels::Wgpu::describe(0).ok()?;
+    info.abilities
+        .contains(&"cooperative matrices")
+        .then_some(())?;
+    Some(Subject {
+        // Both operands are rounded to F16, by at most 2⁻¹¹ each, and a softmax or a gate magnifies that.
+        tolerance: 0.005,
+        ..adapter(
+            &format!("matmul=f16,attention=f16,fast=exact,{settings}"),
+            4,
+        )?
+    })
+}
+
+/// The usual kernels on aligned views; the plainest on misaligned ones, in many panels and submissions; and those on
+/// cooperative matrices.
+#[cfg(feature = "wgpu")]
+pub fn adapters() -> Vec<Subject<ggml_kernels::Wgpu>> {
+    const PLAINEST: &str =
+        "subgroups=0,tile.f32=64x64x4,tile.int8=64x64x4,queries=2,panel=64,submit=0.002";
+    let Some(usual) = adapter("", 4) else {
+        return Vec::new();
+    };
+    let others = [adapter(PLAINEST, 3), cooperative_adapter("")];
+    std::iter::once(usual)
+        .chain(others.into_iter().flatten())
+        .collect()
 }
 
 /// The GPU's own kernels on aligned views, and the BF16 `mma.sync` kernels on misaligned ones.
@@ -100,6 +154,15 @@ impl<B: Backend> Subject<B> {
         self.backend
             .upload(&grid.floats(), grid.rows, grid.cols, element)
             .unwrap()
+    }
+
+    /// The values that the backend keeps of `parts`, which are in a form that no GPU decodes.
+    pub fn transcoded(&self, parts: &[Packed]) -> Grid {
+        let is_a_gpu = self.backend.queues_work();
+        Grid::decoded(parts).map(|value, _, _| match is_a_gpu {
+            true => half::bf16::from_f32(value as f32).to_f64(),
+            false => value,
+        })
     }
 
     pub fn framed(&self, grid: &Grid) -> Framed<B> {

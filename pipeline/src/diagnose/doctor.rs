@@ -4,12 +4,19 @@ use ggml_kernels::{Backend, Cpu};
 
 use super::gpus;
 use super::report::DeviceReport;
-use crate::runtime::host_memory;
+use crate::runtime::{Api, host_memory};
 use crate::{Device, Result};
 
-/// Every GPU and then the CPU. Each GPU's kernels are checked afresh, and the verdicts remembered.
-pub fn doctor() -> Result<Vec<DeviceReport>> {
-    let mut reports = gpus::examine();
+/// Every GPU and then the CPU, or only the `device` that is named. Each GPU's kernels are checked afresh, and the
+/// verdicts remembered.
+pub fn doctor(device: Device) -> Result<Vec<DeviceReport>> {
+    if let Some((api, ordinal)) = Api::of(device) {
+        return Ok(vec![gpus::examine(api, ordinal, true)]);
+    }
+    let mut reports = match device {
+        Device::Auto => gpus::examine_all(),
+        _ => Vec::new(),
+    };
     reports.push(DeviceReport {
         device: Device::Cpu.to_string(),
         name: Some(Cpu::new()?.name()),

@@ -1,42 +1,57 @@
-//! Examining and tuning NVIDIA GPUs.
+//! Examining and tuning GPUs.
 
 use std::time::Duration;
 
-use ggml_kernels::{Backend, Benchmark, Cuda, Verdict};
+use ggml_kernels::{Backend, Benchmark, GpuOptions, Verdict};
 
 use super::report::{Check, DeviceReport, Trial};
-use crate::{Device, Result, home};
+use crate::Result;
+use crate::runtime::{Api, free_memory};
 
-/// One report for each GPU, or one that says why there is none.
-pub(super) fn examine() -> Vec<DeviceReport> {
-    let count = Cuda::count().unwrap_or(0).max(1);
-    let examine = |ordinal| {
-        let mut report = DeviceReport {
-            device: Device::Cuda(ordinal).to_string(),
-            ..DeviceReport::default()
-        };
-        if let Err(error) = fill_in(&mut report, ordinal) {
-            report.reason = error.to_string();
-        }
-        report
+/// One report for each GPU, or for each way to one that finds none. One that is never chosen is not checked.
+pub(super) fn examine_all() -> Vec<DeviceReport> {
+    let mut reports = Vec::new();
+    for api in Api::ALL {
+        let count = api.driver().and_then(|driver| driver.count());
+        let ordinals = 0..count.unwrap_or(0).max(1);
+        reports.extend(ordinals.map(|ordinal| examine(api, ordinal, false)));
+    }
+    reports
+}
+
+pub(super) fn examine(api: Api, ordinal: usize, is_named: bool) -> DeviceReport {
+    let mut report = DeviceReport {
+        device: api.device(ordinal).to_string(),
+        ..DeviceReport::default()
     };
-    (0..count).map(examine).collect()
+    if let Err(error) = fill_in(&mut report, api, ordinal, is_named) {
+        report.reason = error.to_string();
+    }
+    report
 }
 
 /// As far as it gets.
-fn fill_in(report: &mut DeviceReport, ordinal: usize) -> ggml_kernels::Result<()> {
-    let options = home::cuda_options();
-    let info = Cuda::describe(ordinal)?;
+fn fill_in(report: &mut DeviceReport, api: Api, ordinal: usize, is_named: bool) -> Result<()> {
+    let driver = api.driver()?;
+    let options = api.options()?;
+    let gpu = driver.describe(ordinal)?;
     report.tuned = options
-        .tuned_settings(&info)
+        .tuned_settings(&gpu.kind)
         .filter(|tuned| !tuned.is_empty());
-    report.architecture = Some(format!("sm_{}", info.capability));
-    report.total_bytes = Some(info.total_memory);
-    report.name = Some(info.name);
-    report.driver = Some(info.driver);
-    report.free_bytes = Cuda::with_settings(ordinal, "check=0")?.free_memory()?;
+    report.architecture = Some(gpu.architecture);
+    report.total_bytes = gpu.total_bytes;
+    report.name = Some(gpu.name);
+    report.driver = gpu.driver;
+    if let Some(why) = gpu.passed_over.filter(|_| !is_named) {
+        report.reason = format!("it is checked and used only if it is named, because {why}");
+        return Ok(());
+    }
+    let (unchecked, _) = driver.open(ordinal, &GpuOptions::new("check=0"))?;
+    report.free_bytes = free_memory(&unchecked)?;
+    report.largest_buffer_bytes = unchecked.largest_buffer();
+    drop(unchecked);
 
-    let verdicts = Cuda::check(ordinal, &options)?;
+    let verdicts = driver.check(ordinal, &options)?;
     let failed: Vec<_> = verdicts
         .iter()
         .filter(|verdict| verdict.problem.is_some())
@@ -48,53 +63,45 @@ fn fill_in(report: &mut DeviceReport, ordinal: usize) -> ggml_kernels::Result<()
         let sentences: Vec<_> = failed.iter().map(ToString::to_string).collect();
         sentences.join("; ")
     };
-    let check = |Verdict {
-                     kernel,
-                     problem,
-                     fallback,
-                     ..
-                 }| Check {
-        kernel,
-        problem,
-        fallback,
+    let check = |verdict: Verdict| Check {
+        kernel: verdict.kernel,
+        problem: verdict.problem,
+        fallback: verdict.fallback,
     };
     report.checks = verdicts.into_iter().map(check).collect();
     Ok(())
 }
 
 /// The driver and the settings of an open GPU, for a bug report.
-pub(super) fn details(ordinal: usize) -> Result<Vec<String>> {
-    let options = home::cuda_options();
-    let info = Cuda::describe(ordinal)?;
-    let mut details = vec![
-        format!("sm_{}", info.capability),
-        crate::byte_size(info.total_memory).to_string(),
-        format!("driver {}", info.driver),
-    ];
-    if let Some(tuned) = options
-        .tuned_settings(&info)
-        .filter(|tuned| !tuned.is_empty())
-    {
-        details.push(format!("tuned to {tuned}"));
-    }
+pub(super) fn details(api: Api, ordinal: usize) -> Result<Vec<String>> {
+    let driver = api.driver()?;
+    let options = api.options()?;
+    let gpu = driver.describe(ordinal)?;
+    let tuned = options
+        .tuned_settings(&gpu.kind)
+        .filter(|tuned| !tuned.is_empty());
+    let mut details = vec![gpu.architecture];
+    details.extend(
+        gpu.total_bytes
+            .map(|bytes| crate::byte_size(bytes).to_string()),
+    );
+    details.extend(gpu.driver.map(|driver| format!("driver {driver}")));
+    details.extend(tuned.map(|tuned| format!("tuned to {tuned}")));
     if !options.settings.is_empty() {
-        details.push(format!("GGDIT_CUDA={}", options.settings));
+        details.push(format!("{}={}", driver.variable(), options.settings));
     }
     Ok(details)
 }
 
-pub(super) fn are_checked() -> bool {
-    home::cuda_options().checks()
-}
-
 /// Returns the settings that it stored.
 pub(super) fn tune(
+    api: Api,
     ordinal: usize,
     benchmarks: &[Benchmark],
     duration: Duration,
     mut report: impl FnMut(Trial),
 ) -> Result<String> {
-    let on_trial = |trial: &ggml_kernels::Trial| {
+    let mut on_trial = |trial: &ggml_kernels::Trial| {
         report(Trial {
             kernel: trial.benchmark.to_string(),
             precision: trial.precision.name(),
@@ -102,11 +109,8 @@ pub(super) fn tune(
             seconds: trial.timing.is_correct.then_some(trial.timing.seconds),
         })
     };
-    Ok(Cuda::tune(
-        ordinal,
-        &home::cuda_options(),
-        benchmarks,
-        duration,
-        on_trial,
-    )?)
+    let options = api.options()?;
+    Ok(api
+        .driver()?
+        .tune(ordinal, &options, benchmarks, duration, &mut on_trial)?)
 }

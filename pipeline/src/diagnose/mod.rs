@@ -1,10 +1,6 @@
 //! What this machine has, whether it computes correctly, and how quickly. Nothing here needs a download.
 
 mod doctor;
-#[cfg(feature = "cuda")]
-mod gpus;
-#[cfg(not(feature = "cuda"))]
-#[path = "no_gpus.rs"]
 mod gpus;
 mod precisions;
 mod report;

@@ -6,11 +6,11 @@ use serde::Serialize;
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct DeviceReport {
-    /// `cpu`, `cuda` or `cuda:N`.
+    /// `cpu`, `cuda[:N]` or `wgpu[:N]`.
     pub device: String,
     /// `None` if nothing was found.
     pub name: Option<String>,
-    /// A GPU's, such as `sm_89`.
+    /// A GPU's, such as `sm_89` or `Vulkan, discrete, subgroups`.
     pub architecture: Option<String>,
     /// A GPU's, such as `550.54.15 (CUDA 12.4)`.
     pub driver: Option<String>,
@@ -18,6 +18,8 @@ pub struct DeviceReport {
     pub total_bytes: Option<u64>,
     /// What a plan could use now.
     pub free_bytes: Option<u64>,
+    /// The most that one tensor may take, if there is such a limit.
+    pub largest_buffer_bytes: Option<u64>,
     /// Whether images can be made on it.
     pub usable: bool,
     /// Why, or why not.
@@ -44,11 +46,11 @@ pub struct Check {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Speed {
-    /// `cpu`, `cuda` or `cuda:N`.
+    /// `cpu`, `cuda[:N]` or `wgpu[:N]`.
     pub device: String,
     /// The device in words, with a GPU's driver and settings.
     pub description: String,
-    /// False if `GGDIT_CUDA` turns the checks off, so that a wrong result is no failure.
+    /// False if `GGDIT_CUDA` or `GGDIT_WGPU` turns the checks off, so that a wrong result is no failure.
     pub checked: bool,
     /// What the tuner tried, if it ran.
     pub trials: Vec<Trial>,

@@ -12,9 +12,9 @@ use super::report::{Finding, KernelRate, Speed, StepTime};
 use super::size::{Size, TEXT_TOKENS, TOKEN_PIXELS};
 use super::step_model::{self, CHANNELS};
 use crate::error::refuse_setting;
-use crate::runtime::open_device;
+use crate::runtime::{Api, free_memory, open_device};
 use crate::sampling::noise::Noise;
-use crate::{Device, DeviceInfo, Options, Result};
+use crate::{DeviceInfo, Options, Result};
 
 const PRECISIONS: [Precision; 2] = [Precision::Exact, Precision::Fast];
 const KERNEL_DURATION: Duration = Duration::from_millis(400);
@@ -38,14 +38,11 @@ pub fn measure_speed(
         let size = Size::for_backend(&backend)?;
         // The tuner opens the GPU itself.
         drop(backend);
-        let Device::Cuda(ordinal) = info.device else {
-            let reason = info.fallback.unwrap_or("the CPU was asked for".into());
-            refuse_setting!(
-                "device",
-                "only an NVIDIA GPU has tilings to tune, and {reason}"
-            );
+        let Some((api, ordinal)) = Api::of(info.device) else {
+            let reason = info.fallback.unwrap_or("the CPU was chosen".into());
+            refuse_setting!("device", "only a GPU has tilings to tune, and {reason}");
         };
-        let tuned = gpus::tune(ordinal, &size.block(), TRIAL_DURATION, |trial| {
+        let tuned = gpus::tune(api, ordinal, &size.block(), TRIAL_DURATION, |trial| {
             observer(Finding::Trial(&trial));
             speed.trials.push(trial);
         })?;
@@ -70,12 +67,13 @@ struct Timing<'a> {
 impl Timing<'_> {
     fn run(mut self, backend: AnyBackend, info: DeviceInfo) -> Result<Speed> {
         let mut facts = vec![backend.name()];
-        if let Device::Cuda(ordinal) = info.device {
-            facts.extend(gpus::details(ordinal)?);
+        self.speed.checked = true;
+        if let Some((api, ordinal)) = Api::of(info.device) {
+            facts.extend(gpus::details(api, ordinal)?);
+            self.speed.checked = api.options()?.checks();
         }
         facts.extend(info.fallback);
         facts.extend(info.warnings);
-        self.speed.checked = info.device == Device::Cpu || gpus::are_checked();
         self.speed.device = info.device.to_string();
         self.speed.description = facts.join(", ");
         (self.observer)(Finding::Device(&self.speed.description));
@@ -173,7 +171,7 @@ impl Step<'_> {
     }
 
     fn time(&self, backend: &AnyBackend, max_memory: Option<u64>) -> Result<StepTime> {
-        let limits = [backend.free_memory()?, max_memory];
+        let limits = [free_memory(backend)?, max_memory];
         let budget = limits.into_iter().flatten().min().unwrap_or(u64::MAX);
         let (streamed_share, spare) = self.fit(backend, budget)?;
         backend.keep_decoded(spare);

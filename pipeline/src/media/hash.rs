@@ -88,12 +88,12 @@ fn kept_or_read(path: &Path, key: &str, folder: Option<&Path>) -> Option<String>
     Some(hash)
 }
 
-#[cfg(any(feature = "cuda", feature = "store"))]
+#[cfg(any(feature = "cuda", feature = "store", feature = "wgpu"))]
 fn kept_folder() -> Option<PathBuf> {
     Some(crate::home::folder()?.join("hashes"))
 }
 
-#[cfg(not(any(feature = "cuda", feature = "store")))]
+#[cfg(not(any(feature = "cuda", feature = "store", feature = "wgpu")))]
 fn kept_folder() -> Option<PathBuf> {
     None
 }

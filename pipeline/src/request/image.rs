@@ -27,7 +27,7 @@ pub struct Image {
     pub settings: Settings,
     /// Whether its files carry [its settings](Settings::recorded). They do unless this is cleared.
     pub has_metadata: bool,
-    /// Where it was computed: `cpu`, `cuda` or `cuda:N`.
+    /// Where it was computed: `cpu`, `cuda[:N]` or `wgpu[:N]`.
     pub device: String,
     /// The steps for which [the step cache](crate::Request::cache) stood in.
     pub steps_skipped: usize,

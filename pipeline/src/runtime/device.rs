@@ -1,16 +1,15 @@
 //! Opens a device. The rest of the runtime never names a real backend.
 
-use ggml_kernels::{AnyBackend, Cpu, Error::NoDevice};
+use ggml_kernels::{AnyBackend, Backend, Cpu, Error::NoDevice};
 
+use super::gpus::Api;
+use super::host_memory;
 use super::options::{Device, Options};
 use crate::{Error, Result};
 
 /// [`Device::Auto`] gives up after this many GPUs, in case a broken driver never says that there
 /// are no more.
 const MAX_GPUS: usize = 64;
-
-#[cfg(not(feature = "cuda"))]
-pub(crate) const NO_CUDA: &str = "this build has no CUDA support; build it with the `cuda` feature";
 
 /// The device that was chosen.
 #[derive(Clone, Debug)]
@@ -28,10 +27,10 @@ pub struct DeviceInfo {
 
 /// Opens the device of `options`.
 pub(crate) fn open_device(options: &Options) -> Result<(AnyBackend, DeviceInfo)> {
-    let (gpu, reasons) = match options.device {
-        Device::Cpu => (None, Vec::new()),
-        Device::Cuda(ordinal) => (Some(open_gpu(ordinal)?), Vec::new()),
-        Device::Auto => first_usable_gpu(open_gpu),
+    let (gpu, reasons) = match Api::of(options.device) {
+        Some((api, ordinal)) => (Some(open_gpu(api, ordinal)?), Vec::new()),
+        None if options.device == Device::Auto => first_usable_gpu(open_unless_passed_over),
+        None => (None, Vec::new()),
     };
     let fallback = (!reasons.is_empty()).then(|| reasons.join("; "));
     if let Some((gpu, info)) = gpu {
@@ -51,52 +50,62 @@ pub(crate) fn open_device(options: &Options) -> Result<(AnyBackend, DeviceInfo)>
     Ok((cpu.into(), info))
 }
 
-/// The first GPU that opens, if any does, and why each one before it did not.
-fn first_usable_gpu<T>(open: impl Fn(usize) -> Result<T>) -> (Option<T>, Vec<String>) {
-    let mut reasons = Vec::new();
-    for ordinal in 0..MAX_GPUS {
-        let error = match open(ordinal) {
-            Ok(gpu) => return (Some(gpu), reasons),
-            Err(error) => error,
-        };
-        // The end of the list is worth telling only if the list is empty.
-        let is_the_end = matches!(error, Error::Device(NoDevice(_)));
-        let reason = error.to_string();
-        if (ordinal == 0 || !is_the_end) && !reasons.contains(&reason) {
-            reasons.push(reason);
-        }
-        if is_the_end {
-            break;
+/// The first GPU that opens, if any does, and why each one before it did not. `open` gives `None` for a GPU that is
+/// not to be chosen.
+fn first_usable_gpu<T>(open: impl Fn(Api, usize) -> Result<Option<T>>) -> (Option<T>, Vec<String>) {
+    let mut failures = Vec::new();
+    let mut absences = Vec::new();
+    for api in Api::ALL {
+        for ordinal in 0..MAX_GPUS {
+            match open(api, ordinal) {
+                Ok(Some(gpu)) => return (Some(gpu), failures),
+                Ok(None) => {}
+                Err(Error::Device(NoDevice(reason))) => {
+                    // The end of a list is worth telling only if the list is empty, and no other has a GPU.
+                    absences.extend((ordinal == 0).then_some(reason));
+                    break;
+                }
+                Err(error) if failures.contains(&error.to_string()) => {}
+                Err(error) => failures.push(error.to_string()),
+            }
         }
     }
-    (None, reasons)
+    (None, [failures, absences].concat())
 }
 
-/// Whether [`Device::Auto`] has a GPU to try. None is opened.
-pub(super) fn has_gpu() -> bool {
-    #[cfg(feature = "cuda")]
-    return ggml_kernels::Cuda::count().is_ok_and(|count| count > 0);
-    #[cfg(not(feature = "cuda"))]
-    false
+/// The way to the first GPU that [`Device::Auto`] would try. None is opened.
+pub(super) fn first_api() -> Option<Api> {
+    let (api, _) = first_usable_gpu(|api, ordinal| Ok(may_be_chosen(api, ordinal)?.then_some(api)));
+    api
 }
 
-#[cfg(feature = "cuda")]
-fn open_gpu(ordinal: usize) -> Result<(AnyBackend, DeviceInfo)> {
-    use ggml_kernels::Backend;
+fn may_be_chosen(api: Api, ordinal: usize) -> Result<bool> {
+    Ok(api.driver()?.describe(ordinal)?.passed_over.is_none())
+}
 
-    let gpu = ggml_kernels::Cuda::open(ordinal, &crate::home::cuda_options())?;
+fn open_unless_passed_over(api: Api, ordinal: usize) -> Result<Option<(AnyBackend, DeviceInfo)>> {
+    may_be_chosen(api, ordinal)?
+        .then(|| open_gpu(api, ordinal))
+        .transpose()
+}
+
+fn open_gpu(api: Api, ordinal: usize) -> Result<(AnyBackend, DeviceInfo)> {
+    let (gpu, fallbacks) = api.driver()?.open(ordinal, &api.options()?)?;
     let info = DeviceInfo {
-        device: Device::Cuda(ordinal),
+        device: api.device(ordinal),
         description: gpu.name(),
         fallback: None,
-        warnings: gpu.fallbacks().iter().map(ToString::to_string).collect(),
+        warnings: fallbacks.iter().map(ToString::to_string).collect(),
     };
-    Ok((gpu.into(), info))
+    Ok((gpu, info))
 }
 
-#[cfg(not(feature = "cuda"))]
-fn open_gpu(_: usize) -> Result<(AnyBackend, DeviceInfo)> {
-    Err(NoDevice(NO_CUDA.into()).into())
+/// What `backend` can still allocate: its own memory, the host's, or the less of the two if they are the same memory.
+pub(crate) fn free_memory(backend: &impl Backend) -> Result<Option<u64>> {
+    let own = backend.free_memory()?;
+    let uses_hosts = own.is_none() || backend.shares_host_memory();
+    let hosts = uses_hosts.then(host_memory::budget).flatten();
+    Ok(own.into_iter().chain(hosts).min())
 }
 
 #[cfg(test)]
@@ -105,25 +114,38 @@ mod tests {
 
     use super::*;
 
-    /// On a machine whose `gpus` are either usable or too old.
-    fn choose(gpus: &[&str]) -> (Option<usize>, String) {
-        let (chosen, reasons) = first_usable_gpu(|ordinal| match gpus.get(ordinal) {
-            Some(&"usable") => Ok(ordinal),
-            Some(name) => Err(UnsupportedDevice(format!("{name} is too old")).into()),
-            None => Err(NoDevice(format!("no GPU {ordinal}")).into()),
+    /// On a machine whose GPUs are each usable, software or too old.
+    fn choose(cuda: &[&str], wgpu: &[&str]) -> (Option<Device>, String) {
+        let (chosen, reasons) = first_usable_gpu(|api, ordinal| {
+            let gpus = if api == Api::Cuda { cuda } else { wgpu };
+            match gpus.get(ordinal) {
+                Some(&"usable") => Ok(Some(api.device(ordinal))),
+                Some(&"software") => Ok(None),
+                Some(name) => Err(UnsupportedDevice(format!("{name} is too old")).into()),
+                None => Err(NoDevice(format!("no {}", api.device(ordinal))).into()),
+            }
         });
         (chosen, reasons.join("; "))
     }
 
     #[test]
     fn auto_tries_every_gpu_and_says_why_it_passed_over_each() {
-        assert_eq!(choose(&["usable", "usable"]), (Some(0), String::new()));
-        assert_eq!(choose(&["T4", "usable"]), (Some(1), "T4 is too old".into()));
+        use Device::{Cuda, Wgpu};
+
+        let old = || "T4 is too old".to_string();
         assert_eq!(
-            choose(&["T4", "T4", "V100"]),
+            choose(&["usable"; 2], &["usable"]),
+            (Some(Cuda(0)), String::new())
+        );
+        assert_eq!(choose(&["T4", "usable"], &[]), (Some(Cuda(1)), old()));
+        assert_eq!(choose(&["T4"], &["usable"]), (Some(Wgpu(0)), old()));
+        assert_eq!(choose(&[], &["usable"]), (Some(Wgpu(0)), String::new()));
+        assert_eq!(
+            choose(&["T4", "T4", "V100"], &["software"]),
             (None, "T4 is too old; V100 is too old".into())
         );
-        assert_eq!(choose(&[]), (None, "no GPU 0".into()));
-        assert_eq!(choose(&["T4"; 1000]), (None, "T4 is too old".into()));
+        assert_eq!(choose(&[], &["software"]), (None, "no cuda".into()));
+        assert_eq!(choose(&[], &[]), (None, "no cuda; no wgpu".into()));
+        assert_eq!(choose(&["T4"; 1000], &["T4"; 1000]), (None, old()));
     }
 }

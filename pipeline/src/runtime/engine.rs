@@ -7,7 +7,7 @@ use std::time::Instant;
 use ggml_kernels::{Backend, DryRun};
 
 use super::cache::Cache;
-use super::host_memory;
+use super::device::free_memory;
 use super::job::Job;
 use super::run::{EmbeddingKey, PosteriorKey, Run, RunContext};
 use super::speed;
@@ -66,7 +66,7 @@ impl<B: Backend> Engine for BackendEngine<B> {
     }
 
     fn usable_memory(&self) -> Result<Option<u64>> {
-        let free = self.backend.free_memory()?.or_else(host_memory::budget);
+        let free = free_memory(&self.backend)?;
         Ok(free.map(|free| free.saturating_add(self.backend.memory().in_use)))
     }
 

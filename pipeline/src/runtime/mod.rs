@@ -4,6 +4,7 @@ mod budget;
 mod cache;
 mod device;
 mod engine;
+mod gpus;
 pub(crate) mod host_memory;
 mod job;
 mod options;
@@ -22,10 +23,9 @@ mod tests;
 mod weights;
 
 pub use device::DeviceInfo;
-#[cfg(not(feature = "cuda"))]
-pub(crate) use device::NO_CUDA;
-pub(crate) use device::open_device;
+pub(crate) use device::{free_memory, open_device};
 pub(crate) use engine::joined;
+pub(crate) use gpus::Api;
 pub(crate) use job::Job;
 pub use options::{Device, Options};
 pub(crate) use plan::LastPlan;

@@ -12,26 +12,32 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// The first NVIDIA GPU that can be used, or else the CPU.
+    /// The first NVIDIA GPU that can be used, or else the best GPU of any make, or else the CPU.
     #[default]
     Auto,
     /// The CPU.
     Cpu,
     /// The NVIDIA GPU of this number.
     Cuda(usize),
+    /// The adapter of this number, through Vulkan, Metal or DirectX 12. The best is 0.
+    Wgpu(usize),
 }
 
-/// Reads `auto`, `cpu`, `cuda` or `cuda:N`.
+/// Reads `auto`, `cpu`, `cuda`, `cuda:N`, `wgpu` or `wgpu:N`.
 impl FromStr for Device {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match (text, text.strip_prefix("cuda:").map(str::parse)) {
-            ("auto", _) => Ok(Self::Auto),
-            ("cpu", _) => Ok(Self::Cpu),
-            ("cuda", _) => Ok(Self::Cuda(0)),
-            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(ordinal)),
-            _ => refuse_setting!("device", "the device must be auto, cpu, cuda or cuda:N"),
+        let (name, ordinal) = text.split_once(':').unwrap_or((text, "0"));
+        match (name, ordinal.parse()) {
+            _ if text == "auto" => Ok(Self::Auto),
+            _ if text == "cpu" => Ok(Self::Cpu),
+            ("cuda", Ok(ordinal)) => Ok(Self::Cuda(ordinal)),
+            ("wgpu", Ok(ordinal)) => Ok(Self::Wgpu(ordinal)),
+            _ => refuse_setting!(
+                "device",
+                "the device must be auto, cpu, cuda, cuda:N, wgpu or wgpu:N"
+            ),
         }
     }
 }
@@ -43,6 +49,8 @@ impl fmt::Display for Device {
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(0) => f.write_str("cuda"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Wgpu(0) => f.write_str("wgpu"),
+            Self::Wgpu(ordinal) => write!(f, "wgpu:{ordinal}"),
         }
     }
 }

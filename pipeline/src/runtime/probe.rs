@@ -5,7 +5,8 @@ use ggml_kernels::{AnyBackend, Cancel, DryRun};
 use model_probe::{Identity, Kind, Need};
 use serde::Serialize;
 
-use super::device::has_gpu;
+use super::device::first_api;
+use super::gpus::Api;
 use super::options::{Device, Options};
 use super::overhead::{self, ProcessLimit};
 use super::plan::{self, CostModel, Plan};
@@ -47,7 +48,7 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Estimate {
-    /// `cpu` or `cuda`.
+    /// `cpu`, `cuda` or `wgpu`.
     pub device: &'static str,
     /// In pixels.
     pub width: usize,
@@ -160,7 +161,7 @@ fn estimate_whole(
 ) -> Result<Estimate> {
     let extent = Extent::new(request, &model.transformer, &model.space)?;
     let shape = ordinary_shape(&model.transformer, &extent, request, loras);
-    let (device, dry_run) = dry_run_of(options.device);
+    let (device, dry_run) = dry_run_of(options.device)?;
     let costs = CostModel::new(model, dry_run, &shape, &Cancel::new())?;
     let plan = choose_plan(&costs, &shape, device, options)?;
     Ok(Estimate::new(device, &extent, plan))
@@ -200,7 +201,7 @@ fn estimate_alone(
         .unwrap_or(1);
     let mut embedding = Embedding::zeros(tokens, bound.model.text_width(), pooled_width);
     embedding.picture_places = shape.prompts[0].kept_picture_places();
-    let (device, dry_run) = dry_run_of(options.device);
+    let (device, dry_run) = dry_run_of(options.device)?;
     let costs = CostModel {
         transformer,
         space,
@@ -261,12 +262,15 @@ fn ordinary_shape(
 }
 
 /// The name and the dry run of the backend that `device` would have.
-fn dry_run_of(device: Device) -> (&'static str, DryRun) {
-    match device {
-        Device::Cuda(_) => ("cuda", DryRun::cuda()),
-        Device::Auto if has_gpu() => ("cuda", DryRun::cuda()),
-        Device::Auto | Device::Cpu => ("cpu", DryRun::cpu()),
-    }
+fn dry_run_of(device: Device) -> Result<(&'static str, DryRun)> {
+    let api = match device {
+        Device::Auto => first_api(),
+        _ => Api::of(device).map(|(api, _)| api),
+    };
+    Ok(match api {
+        Some(api) => (api.name(), api.dry_run()?),
+        None => ("cpu", DryRun::cpu()),
+    })
 }
 
 impl Estimate {

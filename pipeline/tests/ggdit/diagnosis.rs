@@ -62,7 +62,7 @@ fn a_cuda_card_that_computes_nothing_is_never_used() {
 fn only_a_gpu_is_tuned() {
     let outcome = Folder::new().run("bench --tune --device cpu");
     assert_eq!(outcome.code, Some(1));
-    assert!(outcome.stderr.contains("only an NVIDIA GPU has tilings"));
+    assert!(outcome.stderr.contains("only a GPU has tilings"));
 }
 
 #[test]
@@ -70,4 +70,59 @@ fn bench_finds_a_missing_model_before_it_times_anything() {
     let outcome = Folder::new().run("bench --device cpu --model absent.gguf");
     assert_eq!((outcome.code, outcome.stdout.as_str()), (Some(1), ""));
     assert!(outcome.stderr.contains("absent.gguf"));
+}
+
+#[test]
+fn auto_never_takes_a_software_wgpu_adapter_and_doctor_checks_one_that_is_named() {
+    let Some(adapter) = xtask::fixtures::adapter() else {
+        return;
+    };
+    let folder = Folder::new();
+    if adapter.info().adapter_kind == ggml_kernels::AdapterKind::Software {
+        let chosen =
+            folder.succeed("generate star -m demo --width 32 --height 32 --steps 1 --json");
+        assert_ne!(one_object(&chosen)["device"], "wgpu");
+    }
+    let report = one_object(&folder.succeed("doctor --device wgpu --json"));
+    let [gpu] = &report["devices"].as_array().unwrap()[..] else {
+        panic!("{report}")
+    };
+    assert_eq!(gpu["usable"], true, "{gpu}");
+    assert_eq!(gpu["name"], adapter.info().name);
+    assert_eq!(folder.list(".store/wgpu").len(), 1, "the verdicts are kept");
+}
+
+#[test]
+fn a_wgpu_plan_keeps_to_the_largest_buffer() {
+    if xtask::fixtures::adapter().is_none() {
+        return;
+    }
+    let folder = Folder::new();
+    let generate = |side: usize| {
+        let line = format!(
+            "generate star -m demo --width {side} --height {side} --steps 1 --json --device wgpu"
+        );
+        Outcome::of(folder.command(&line).env("GGDIT_WGPU", "check=0,buffer=4"))
+    };
+    let tiled = generate(256);
+    assert!(tiled.stderr.contains("in tiles of"), "{}", tiled.stderr);
+    assert_eq!(one_object(&tiled)["device"], "wgpu");
+
+    let refused = generate(4096);
+    assert_eq!(refused.code, Some(1));
+    let says_why =
+        refused.stderr.contains("this GPU's hold 4.2 MB; ") && refused.stderr.contains("would fit");
+    assert!(says_why, "{}", refused.stderr);
+}
+
+#[test]
+fn a_wgpu_adapter_that_is_not_there_is_an_error() {
+    let outcome = Folder::new().run("generate star -m demo --device wgpu:99");
+    assert_eq!(outcome.code, Some(1));
+    let causes = ["there is no adapter 99", "no GPU has a Vulkan"];
+    assert!(
+        causes.iter().any(|cause| outcome.stderr.contains(cause)),
+        "{}",
+        outcome.stderr
+    );
 }

@@ -34,10 +34,20 @@ fn fixture(family: &str, folder: &Path) -> ModelFiles {
 /// `None`, after saying so, if there is no GPU.
 fn open_cuda(files: &ModelFiles, max_memory: Option<u64>) -> Option<Pipeline> {
     xtask::fixtures::gpu()?;
+    Some(open_on(Device::Cuda(0), files, max_memory))
+}
+
+/// `None`, after saying so, if there is no adapter.
+fn open_wgpu(files: &ModelFiles, max_memory: Option<u64>) -> Option<Pipeline> {
+    xtask::fixtures::adapter()?;
+    Some(open_on(Device::Wgpu(0), files, max_memory))
+}
+
+fn open_on(device: Device, files: &ModelFiles, max_memory: Option<u64>) -> Pipeline {
     let mut options = Options::default();
-    options.device = Device::Cuda(0);
+    options.device = device;
     options.max_memory = max_memory;
-    Some(Pipeline::open(files, &options).unwrap())
+    Pipeline::open(files, &options).unwrap()
 }
 
 /// Everything resident, then `repeats` images in the memory that the largest stage needs alone.
@@ -96,6 +106,11 @@ fn every_family_keeps_to_its_plans_and_they_give_the_same_pixels() {
 #[test]
 fn every_family_keeps_to_its_plans_on_cuda() {
     check_every_family(open_cuda, 32, 1);
+}
+
+#[test]
+fn every_family_keeps_to_its_plans_on_wgpu() {
+    check_every_family(open_wgpu, 32, 1);
 }
 
 #[test]
@@ -188,7 +203,16 @@ fn memory_is_flat_over_many_images() {
 
 #[test]
 fn cuda_keeps_to_its_plans_and_streaming_changes_no_pixel() {
-    let Some(mut roomy) = open_cuda(&ModelFiles::demo(), None) else {
+    check_streaming(open_cuda);
+}
+
+#[test]
+fn wgpu_keeps_to_its_plans_and_streaming_changes_no_pixel() {
+    check_streaming(open_wgpu);
+}
+
+fn check_streaming(open_gpu: impl Fn(&ModelFiles, Option<u64>) -> Option<Pipeline>) {
+    let Some(mut roomy) = open_gpu(&ModelFiles::demo(), None) else {
         return;
     };
     let request = request("a star", 32, 2);
@@ -201,7 +225,7 @@ fn cuda_keeps_to_its_plans_and_streaming_changes_no_pixel() {
     assert!(decibels > 35.0, "{decibels:.1} dB from the CPU");
 
     let budget = stage(&roomy.plan(&request).unwrap(), Stage::Denoise).peak_bytes - 1;
-    let mut tight = open_cuda(&ModelFiles::demo(), Some(budget)).unwrap();
+    let mut tight = open_gpu(&ModelFiles::demo(), Some(budget)).unwrap();
     assert!(stage(&tight.plan(&request).unwrap(), Stage::Denoise).streamed_share > 0.0);
     let streamed = generate(&mut tight, &request);
     assert_kept_to_plan(&streamed, budget);

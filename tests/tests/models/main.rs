@@ -3,7 +3,6 @@
 mod adapters;
 mod autoencoders;
 mod controlnet;
-mod cuda;
 mod dialects;
 mod edited;
 mod editing;
@@ -13,6 +12,7 @@ mod flux2;
 mod flux3;
 mod folder;
 mod frames;
+mod gpus;
 mod ideogram4;
 mod imports;
 #[allow(dead_code, reason = "model-probe's own tests use the rest")]

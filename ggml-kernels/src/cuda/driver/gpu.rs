@@ -69,6 +69,11 @@ fn driver_name(cuda_version: u32) -> String {
 }
 
 impl GpuInfo {
+    /// What the cards that share their tuned settings have in common.
+    pub fn kind(&self) -> String {
+        format!("{} sm{}", self.name, self.capability)
+    }
+
     pub(crate) fn read(ordinal: usize) -> Result<Self> {
         let count = count()?;
         if ordinal >= count {

@@ -1,8 +1,8 @@
 //! `ggdit doctor`.
 
 use anyhow::Result;
-use ggdit::byte_size;
 use ggdit::diagnose::{self, DeviceReport};
+use ggdit::{Device, byte_size};
 use serde::Serialize;
 
 use crate::terminal;
@@ -10,6 +10,10 @@ use crate::terminal;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  ggdit doctor --json")]
 pub struct Args {
+    /// Only this one: cpu, cuda[:N] or wgpu[:N]
+    #[arg(long, default_value_t, hide_default_value = true)]
+    device: Device,
+
     /// Print one JSON object, which also lists each check
     #[arg(long)]
     json: bool,
@@ -43,7 +47,7 @@ struct Json {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let devices = diagnose::doctor()?;
+    let devices = diagnose::doctor(args.device)?;
     if args.json {
         return terminal::print_json(&Json {
             program: PROGRAM,
@@ -62,14 +66,10 @@ fn describe(report: &DeviceReport) -> String {
     };
     add("architecture", report.architecture.clone());
     add("driver", report.driver.clone());
-    add(
-        "memory",
-        report.total_bytes.map(|bytes| byte_size(bytes).to_string()),
-    );
-    add(
-        "free",
-        report.free_bytes.map(|bytes| byte_size(bytes).to_string()),
-    );
+    let size = |bytes: Option<u64>| bytes.map(|bytes| byte_size(bytes).to_string());
+    add("memory", size(report.total_bytes));
+    add("free", size(report.free_bytes));
+    add("one buffer", size(report.largest_buffer_bytes));
     add("tuned", report.tuned.clone());
     let verdict = if report.usable { "yes" } else { "no" };
     add("usable", Some(format!("{verdict}: {}", report.reason)));

@@ -49,7 +49,7 @@ Examples:
   ggdit completions bash > ~/.local/share/bash-completion/completions/ggdit
   ggdit completions fish > ~/.config/fish/completions/ggdit.fish";
 
-/// Images from GGUF diffusion transformers, on an NVIDIA GPU or the CPU.
+/// Images from GGUF diffusion transformers, on a GPU or the CPU.
 #[derive(Parser)]
 #[command(name = "ggdit", version, after_help = EXAMPLES, args_override_self = true)]
 enum Command {

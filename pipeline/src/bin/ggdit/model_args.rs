@@ -87,7 +87,7 @@ impl ComponentArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// auto, cpu, cuda or cuda:N
+    /// auto, cpu, cuda[:N] (NVIDIA) or wgpu[:N] (any GPU)
     #[arg(long, default_value = "auto")]
     device: Device,
     /// `fast` multiplies the transformer's blocks in 8-bit integers, which changes the picture a

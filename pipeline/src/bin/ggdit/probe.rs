@@ -17,7 +17,7 @@ use crate::table::table;
 use crate::{hints, install, survey, terminal};
 
 const EXAMPLES: &str = "\
-No device is opened. The plan is for the GPU if there is one; --device cuda plans for one on any machine.
+No device is opened. The plan is for the GPU if there is one; --device cuda or wgpu plans for one on any machine.
 
 Examples:
   ggdit probe ernie-image-turbo-Q4_K_M.gguf

@@ -1,6 +1,7 @@
 //! From the stages' costs to the fastest plan that fits.
 
 use dit_models::Grid;
+use ggml_kernels::Backend;
 
 use super::cost_model::{CostModel, Strategy};
 use super::outline::{Plan, StagePlan};
@@ -52,7 +53,10 @@ pub(crate) fn choose_beside(
     }
     let peak_bytes = stages.iter().map(|plan| plan.peak_bytes).max().unwrap_or(0);
     if peak_bytes > budget {
-        return limit.refuse(peak_bytes + overhead(shape), shape);
+        return Err(limit.refusal(Need::Memory(peak_bytes + overhead(shape)), shape)?);
+    }
+    if let Some(plan) = stages.iter().find(|plan| !fits_buffers(costs, plan)) {
+        return Err(limit.refusal(Need::Buffer(plan.largest_buffer), shape)?);
     }
 
     keep_others_beside(&mut stages, budget);
@@ -83,6 +87,21 @@ fn keep_others_beside(stages: &mut [StagePlan], budget: u64) {
     }
 }
 
+fn largest_buffer(costs: &CostModel<'_>) -> u64 {
+    costs.dry_run.largest_buffer().unwrap_or(u64::MAX)
+}
+
+/// Whether the device allows each buffer of `plan`.
+fn fits_buffers(costs: &CostModel<'_>, plan: &StagePlan) -> bool {
+    plan.largest_buffer <= largest_buffer(costs)
+}
+
+/// What an image needs too much of, in bytes.
+enum Need {
+    Memory(u64),
+    Buffer(u64),
+}
+
 /// A budget, and what is said of an image that does not fit it.
 struct Limit<'a> {
     costs: &'a CostModel<'a>,
@@ -107,7 +126,7 @@ impl Limit<'_> {
                 let more_tokens = (tokens(&part) - tokens(&smaller)).max(1.0);
                 let bytes_a_token = part_bytes.saturating_sub(smaller_bytes) as f64 / more_tokens;
                 let rest_bytes = bytes_a_token * (tokens(shape) - tokens(&part));
-                return self.refuse(part_bytes + rest_bytes as u64, &part);
+                return Err(self.refusal(Need::Memory(part_bytes + rest_bytes as u64), &part)?);
             }
             smaller = part;
             smaller_bytes = part_bytes;
@@ -116,14 +135,16 @@ impl Limit<'_> {
     }
 
     /// The error, with the largest size of the proportions of `too_large` that would fit.
-    fn refuse<T>(&self, needed_bytes: u64, too_large: &Shape) -> Result<T> {
+    fn refusal(&self, need: Need, too_large: &Shape) -> Result<Error> {
         let longest = longest_side(too_large);
         let fits = |by_tokens| {
             let shape = self.shrunk(too_large, longest - by_tokens);
             // The overhead is measured, and is never quite the same in the next run.
             let margin = (self.overhead)(&shape) / 32;
             for &stage in self.costs.stages(&shape) {
-                if self.least_bytes(stage, &shape)? + margin > self.bytes {
+                let plan = self.most_frugal(stage, &shape)?;
+                let bytes = plan.peak_bytes + (self.overhead)(&shape) + margin;
+                if bytes > self.bytes || !fits_buffers(self.costs, &plan) {
                     return Ok(false);
                 }
             }
@@ -132,9 +153,14 @@ impl Limit<'_> {
         let by_tokens = first_where(1, longest - 1, fits)?;
         let size =
             by_tokens.map(|by_tokens| self.shrunk(too_large, longest - by_tokens).canvas.size);
-        Err(Error::DoesNotFit {
+        let (needed_bytes, budget_bytes) = match need {
+            Need::Memory(bytes) => (bytes, self.bytes),
+            Need::Buffer(bytes) => (bytes, largest_buffer(self.costs)),
+        };
+        Ok(Error::DoesNotFit {
             needed_bytes,
-            budget_bytes: self.bytes,
+            budget_bytes,
+            is_one_buffer: matches!(need, Need::Buffer(_)),
             fitting_size: size.map(|size| (size.width, size.height)),
             has_references: !too_large.canvas.references.is_empty(),
         })
@@ -142,8 +168,12 @@ impl Limit<'_> {
 
     /// The need of the most frugal way to run `stage`.
     fn least_bytes(&self, stage: Stage, shape: &Shape) -> Result<u64> {
+        Ok(self.most_frugal(stage, shape)?.peak_bytes + (self.overhead)(shape))
+    }
+
+    fn most_frugal(&self, stage: Stage, shape: &Shape) -> Result<StagePlan> {
         let strategies = Strategies::new(self.costs, stage, shape);
-        Ok(strategies.measure(strategies.last)?.peak_bytes + (self.overhead)(shape))
+        strategies.measure(strategies.last)
     }
 
     /// `shape` in about its proportions, with about `longest` tokens on its longest side.
@@ -207,10 +237,12 @@ impl<'a> Strategies<'a> {
     fn fastest(&self, budget: u64) -> Result<StagePlan> {
         let first = self.first();
         let plain = self.measure(first)?;
-        if plain.peak_bytes <= budget {
+        let is_within =
+            |plan: &StagePlan| plan.peak_bytes <= budget && fits_buffers(self.costs, plan);
+        if is_within(&plain) {
             return Ok(plain);
         }
-        let fits = |number| Ok(self.measure(number)?.peak_bytes <= budget);
+        let fits = |number| Ok(is_within(&self.measure(number)?));
         self.measure(first_where(first + 1, self.last, fits)?.unwrap_or(self.last))
     }
 

@@ -116,6 +116,7 @@ impl<'a> CostModel<'a> {
             stage,
             weight_bytes,
             peak_bytes: backend.memory().peak,
+            largest_buffer: backend.memory().largest,
             decoded_bytes,
             streamed_share,
             takes_turns,

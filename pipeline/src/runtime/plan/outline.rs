@@ -32,6 +32,9 @@ pub struct StagePlan {
     pub weight_bytes: u64,
     /// Its weights, activations and scratch at their peak.
     pub peak_bytes: u64,
+    /// Its largest tensor or buffer of scratch, which some GPUs limit.
+    #[serde(skip)]
+    pub(crate) largest_buffer: u64,
     /// What its blocks' weights would take on top of that if a GPU kept them all decoded, which it does as far as
     /// memory is spare. Only the transformer's are counted.
     pub decoded_bytes: u64,

@@ -1,0 +1,12 @@
+//! Adapters, their memory, and the submissions that carry work to them.
+
+pub mod adapters;
+pub mod context;
+pub mod download;
+pub mod launch;
+pub mod memory;
+mod native;
+mod pipelines;
+pub mod recorder;
+pub mod span;
+mod stream;

@@ -1,0 +1,222 @@
+//! Commands on their way to the adapter: gathered into short submissions, of which only a few are in flight.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use wgpu::{BindGroupEntry, BindingResource, BufferUsages};
+
+use super::context::{Context, Mapping, Submission};
+use super::launch::Launch;
+use super::pipelines::Pipeline;
+use crate::Result;
+
+/// Enough for the host to fill one while the GPU runs another. A cancelled run ends after these.
+const IN_FLIGHT: usize = 3;
+/// The most bytes that one submission uploads.
+const STAGING_BYTES: usize = 16 << 20;
+/// All that the stream holds for uploads.
+pub const OWN_BYTES: u64 = ((IN_FLIGHT + 1) * STAGING_BYTES) as u64;
+const MOST_DISPATCHES: usize = 128;
+/// The room for a dispatch's arguments, which suits every adapter's alignment.
+const ARGUMENT_WORDS: usize = 64;
+
+/// The submission that is being gathered.
+struct Gathering {
+    encoder: wgpu::CommandEncoder,
+    arguments: Vec<u32>,
+    operations: f64,
+    staging: Option<wgpu::Buffer>,
+    staged_bytes: usize,
+}
+
+struct InFlight {
+    submission: Submission,
+    staging: Option<(wgpu::Buffer, Mapping)>,
+}
+
+pub struct Stream {
+    context: Arc<Context>,
+    gathering: Option<Gathering>,
+    in_flight: VecDeque<InFlight>,
+    /// Mapped, and free to be filled.
+    spare_staging: Vec<wgpu::Buffer>,
+    arguments: wgpu::Buffer,
+    /// What is bound in place of an input that was left out.
+    nothing: wgpu::Buffer,
+}
+
+impl Stream {
+    pub fn new(context: Arc<Context>) -> Result<Self> {
+        let arguments_usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
+        Ok(Self {
+            gathering: None,
+            in_flight: VecDeque::new(),
+            spare_staging: Vec::new(),
+            arguments: context
+                .create_own_buffer(4 * ARGUMENT_WORDS * MOST_DISPATCHES, arguments_usage)?,
+            nothing: context.create_own_buffer(16, BufferUsages::STORAGE)?,
+            context,
+        })
+    }
+
+    fn gathering(&mut self) -> &mut Gathering {
+        self.gathering.get_or_insert_with(|| Gathering {
+            encoder: self
+                .context
+                .device
+                .create_command_encoder(&Default::default()),
+            arguments: Vec::new(),
+            operations: 0.0,
+            staging: None,
+            staged_bytes: 0,
+        })
+    }
+
+    pub fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
+        &mut self.gathering().encoder
+    }
+
+    /// Counts `operations` for the next dispatch, in a new submission if this one would pass `most_operations`.
+    pub fn make_room(&mut self, operations: f64, most_operations: f64) -> Result<()> {
+        let gathering = self.gathering();
+        let is_full = gathering.arguments.len() == MOST_DISPATCHES * ARGUMENT_WORDS;
+        let would_be_long =
+            gathering.operations > 0.0 && gathering.operations + operations > most_operations;
+        if is_full || would_be_long {
+            self.submit()?;
+        }
+        self.gathering().operations += operations;
+        Ok(())
+    }
+
+    /// Follows [`Self::make_room`].
+    pub fn dispatch(
+        &mut self,
+        pipeline: &Pipeline,
+        launch: &Launch,
+        items: std::ops::Range<usize>,
+    ) {
+        let mut words = launch.arguments(&pipeline.program, items.start);
+        assert!(words.len() <= ARGUMENT_WORDS);
+        words.resize(ARGUMENT_WORDS, 0);
+        let gathered = &mut self.gathering().arguments;
+        let offset = 4 * gathered.len() as u64;
+        gathered.extend(words);
+
+        let arguments = BindingResource::Buffer(wgpu::BufferBinding {
+            buffer: &self.arguments,
+            offset,
+            size: wgpu::BufferSize::new(4 * ARGUMENT_WORDS as u64),
+        });
+        let buffers = pipeline.program.buffers.iter();
+        let buffers = buffers.map(|it| {
+            launch
+                .bound(it.name)
+                .unwrap_or(&self.nothing)
+                .as_entire_binding()
+        });
+        let resources = std::iter::once(arguments).chain(buffers);
+        let entries = (0..)
+            .zip(resources)
+            .map(|(binding, resource)| BindGroupEntry { binding, resource });
+        let bind_group = self
+            .context
+            .device
+            .create_bind_group(&wgpu::BindGroupDescriptor {
+                label: None,
+                layout: &pipeline.layout,
+                entries: &Vec::from_iter(entries),
+            });
+
+        let mut pass = self.encoder().begin_compute_pass(&Default::default());
+        pass.set_pipeline(&pipeline.compiled);
+        pass.set_bind_group(0, &bind_group, &[]);
+        pass.dispatch_workgroups(items.len() as u32, 1, 1);
+    }
+
+    /// Queues a copy of `bytes`, which are whole words.
+    pub fn write(&mut self, to: &wgpu::Buffer, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let staging = self.staging()?;
+            let start = self.gathering().staged_bytes;
+            let (piece, rest) = bytes.split_at(bytes.len().min(STAGING_BYTES - start));
+            let end = start + piece.len();
+            let mapped = staging.get_mapped_range_mut(start as u64..end as u64);
+            let unmapped = |error| self.context.fail(&error);
+            mapped.map_err(unmapped)?.copy_from_slice(piece);
+
+            let gathering = self.gathering();
+            gathering.encoder.copy_buffer_to_buffer(
+                &staging,
+                start as u64,
+                to,
+                offset as u64,
+                piece.len() as u64,
+            );
+            gathering.staged_bytes = end.next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
+            offset += piece.len();
+            bytes = rest;
+        }
+        Ok(())
+    }
+
+    /// The gathering submission's buffer for uploads, which has some room.
+    fn staging(&mut self) -> Result<wgpu::Buffer> {
+        if self.gathering().staged_bytes == STAGING_BYTES {
+            self.submit()?;
+        }
+        if let Some(staging) = &self.gathering().staging {
+            return Ok(staging.clone());
+        }
+        let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
+        let staging = match self.spare_staging.pop() {
+            Some(spare) => spare,
+            None => self.context.create_own_buffer(STAGING_BYTES, usage)?,
+        };
+        Ok(self.gathering().staging.insert(staging).clone())
+    }
+
+    /// Sends what has been gathered, and returns the last submission that may still be running.
+    pub fn submit(&mut self) -> Result<Option<Submission>> {
+        if let Some(gathering) = self.gathering.take() {
+            // The queue writes these after the last submission, and before this one.
+            let arguments = bytemuck::cast_slice(&gathering.arguments);
+            self.context
+                .queue
+                .write_buffer(&self.arguments, 0, arguments);
+            gathering.staging.iter().for_each(wgpu::Buffer::unmap);
+            let submission = self.context.submit(gathering.encoder)?;
+            let remapped = |buffer| {
+                let mapping = Mapping::start(&buffer, wgpu::MapMode::Write, submission);
+                (buffer, mapping)
+            };
+            self.in_flight.push_back(InFlight {
+                submission,
+                staging: gathering.staging.map(remapped),
+            });
+            self.leave_in_flight(IN_FLIGHT)?;
+        }
+        Ok(self.in_flight.back().map(|last| last.submission))
+    }
+
+    /// Waits until everything so far is done.
+    pub fn finish(&mut self) -> Result<()> {
+        self.submit()?;
+        self.leave_in_flight(0)
+    }
+
+    fn leave_in_flight(&mut self, count: usize) -> Result<()> {
+        while self.in_flight.len() > count {
+            let oldest = self
+                .in_flight
+                .pop_front()
+                .expect("there are more than none");
+            self.context.wait_for(oldest.submission)?;
+            if let Some((buffer, mapping)) = oldest.staging {
+                mapping.finish(&self.context)?;
+                self.spare_staging.push(buffer);
+            }
+        }
+        self.context.check()
+    }
+}
