@@ -6,6 +6,7 @@ use std::iter::repeat_n;
 use ggml_kernels::{Activation, Backend, Element, Linear, Matrix, Norm, Pairing, Tensor};
 
 use super::flux_blocks::{BlockSpec, DoubleBlock, EPS, Mlp, SingleBlock, Streams, one_by_one};
+use super::flux_layout::{SHARED_RULES, layout};
 use super::{Conditioning, Denoiser, Prompt, Transformer, denoiser, latent_tokens};
 use crate::checkpoint::{Bias, Checkpoint, Cursor, Rule};
 use crate::error::require;
@@ -19,42 +20,17 @@ const SINUSOID_WIDTH: usize = 256;
 const MLP_RATIO: usize = 4;
 
 /// Upstream's names, which published GGUFs keep.
-const LAYOUT: &[Rule] = &[
-    // Newer ComfyUI saves call every norm's tensor `weight`.
-    Rule::Also("query_norm.weight", "query_norm.scale"),
-    Rule::Also("key_norm.weight", "key_norm.scale"),
-    Rule::Rename("^img_in", "^x_embedder"),
-    Rule::Rename("^txt_in", "^context_embedder"),
+const LAYOUT: &[Rule] = &layout::<{ SHARED_RULES.len() + OWN_RULES.len() }>(OWN_RULES);
+const OWN_RULES: &[Rule] = &[
     Rule::Rename("^time_in", "^time_text_embed.timestep_embedder"),
     Rule::Rename("^vector_in", "^time_text_embed.text_embedder"),
     Rule::Rename("^guidance_in", "^time_text_embed.guidance_embedder"),
-    Rule::Rename("in_layer", "linear_1"),
-    Rule::Rename("out_layer", "linear_2"),
     Rule::Rename("img_mod.lin", "norm1.linear"),
-    Rule::Split(
-        "img_attn.qkv",
-        &[("attn.to_q", 1), ("attn.to_k", 1), ("attn.to_v", 1)],
-    ),
-    Rule::Rename("img_attn.norm.query_norm.scale", "attn.norm_q.weight"),
-    Rule::Rename("img_attn.norm.key_norm.scale", "attn.norm_k.weight"),
-    Rule::Rename("img_attn.proj", "attn.to_out.0"),
     Rule::Rename("img_mlp.0", "ff.net.0.proj"),
     Rule::Rename("img_mlp.2", "ff.net.2"),
     Rule::Rename("txt_mod.lin", "norm1_context.linear"),
-    Rule::Split(
-        "txt_attn.qkv",
-        &[
-            ("attn.add_q_proj", 1),
-            ("attn.add_k_proj", 1),
-            ("attn.add_v_proj", 1),
-        ],
-    ),
-    Rule::Rename("txt_attn.norm.query_norm.scale", "attn.norm_added_q.weight"),
-    Rule::Rename("txt_attn.norm.key_norm.scale", "attn.norm_added_k.weight"),
-    Rule::Rename("txt_attn.proj", "attn.to_add_out"),
     Rule::Rename("txt_mlp.0", "ff_context.net.0.proj"),
     Rule::Rename("txt_mlp.2", "ff_context.net.2"),
-    Rule::Rename("^double_blocks", "^transformer_blocks"),
     Rule::Rename("modulation.lin", "norm.linear"),
     Rule::Split(
         "^single_blocks.#.linear1",
@@ -65,19 +41,8 @@ const LAYOUT: &[Rule] = &[
             ("^single_blocks.#.proj_mlp", MLP_RATIO),
         ],
     ),
-    Rule::Rename(
-        "^single_blocks.#.norm.query_norm.scale",
-        "^single_blocks.#.attn.norm_q.weight",
-    ),
-    Rule::Rename(
-        "^single_blocks.#.norm.key_norm.scale",
-        "^single_blocks.#.attn.norm_k.weight",
-    ),
     Rule::Rename("^single_blocks.#.linear2", "^single_blocks.#.proj_out"),
     Rule::Rename("^single_blocks", "^single_transformer_blocks"),
-    Rule::SwapHalves("^final_layer.adaLN_modulation.1"),
-    Rule::Rename("^final_layer.adaLN_modulation.1", "^norm_out.linear"),
-    Rule::Rename("^final_layer.linear", "^proj_out"),
 ];
 
 const BLOCKS: BlockSpec = BlockSpec {

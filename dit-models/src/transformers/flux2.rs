@@ -4,6 +4,7 @@
 use ggml_kernels::{Activation, Backend, Element, Linear, Matrix, Norm, Pairing, Tensor};
 
 use super::flux_blocks::{BlockSpec, DoubleBlock, EPS, Mlp, SingleBlock, Streams, one_by_one};
+use super::flux_layout::{SHARED_RULES, layout};
 use super::{Conditioning, Denoiser, Transformer, denoiser, latent_tokens};
 use crate::checkpoint::{Bias, Checkpoint, Cursor, Rule};
 use crate::geometry::{Blocks, constant, other_side, rope_axes};
@@ -18,15 +19,9 @@ const MLP_RATIO: usize = 3;
 const REFERENCE_SPACING: usize = 10;
 
 /// Upstream's names, which published GGUFs keep. The last rule is for diffusers' names too.
-const LAYOUT: &[Rule] = &[
-    // Newer ComfyUI saves call every norm's tensor `weight`.
-    Rule::Also("query_norm.weight", "query_norm.scale"),
-    Rule::Also("key_norm.weight", "key_norm.scale"),
-    Rule::Rename("^img_in", "^x_embedder"),
-    Rule::Rename("^txt_in", "^context_embedder"),
+const LAYOUT: &[Rule] = &layout::<{ SHARED_RULES.len() + OWN_RULES.len() }>(OWN_RULES);
+const OWN_RULES: &[Rule] = &[
     Rule::Rename("^time_in", "^time_guidance_embed.timestep_embedder"),
-    Rule::Rename("in_layer", "linear_1"),
-    Rule::Rename("out_layer", "linear_2"),
     Rule::Rename(
         "^double_stream_modulation_img.lin",
         "^double_stream_modulation_img.linear",
@@ -39,46 +34,16 @@ const LAYOUT: &[Rule] = &[
         "^single_stream_modulation.lin",
         "^single_stream_modulation.linear",
     ),
-    Rule::Split(
-        "img_attn.qkv",
-        &[("attn.to_q", 1), ("attn.to_k", 1), ("attn.to_v", 1)],
-    ),
-    Rule::Rename("img_attn.norm.query_norm.scale", "attn.norm_q.weight"),
-    Rule::Rename("img_attn.norm.key_norm.scale", "attn.norm_k.weight"),
-    Rule::Rename("img_attn.proj", "attn.to_out.0"),
     Rule::Rename("img_mlp.0", "ff.linear_in"),
     Rule::Rename("img_mlp.2", "ff.linear_out"),
-    Rule::Split(
-        "txt_attn.qkv",
-        &[
-            ("attn.add_q_proj", 1),
-            ("attn.add_k_proj", 1),
-            ("attn.add_v_proj", 1),
-        ],
-    ),
-    Rule::Rename("txt_attn.norm.query_norm.scale", "attn.norm_added_q.weight"),
-    Rule::Rename("txt_attn.norm.key_norm.scale", "attn.norm_added_k.weight"),
-    Rule::Rename("txt_attn.proj", "attn.to_add_out"),
     Rule::Rename("txt_mlp.0", "ff_context.linear_in"),
     Rule::Rename("txt_mlp.2", "ff_context.linear_out"),
-    Rule::Rename("^double_blocks", "^transformer_blocks"),
     Rule::Rename(
         "^single_blocks.#.linear1",
         "^single_blocks.#.attn.to_qkv_mlp_proj",
     ),
-    Rule::Rename(
-        "^single_blocks.#.norm.query_norm.scale",
-        "^single_blocks.#.attn.norm_q.weight",
-    ),
-    Rule::Rename(
-        "^single_blocks.#.norm.key_norm.scale",
-        "^single_blocks.#.attn.norm_k.weight",
-    ),
     Rule::Rename("^single_blocks.#.linear2", "^single_blocks.#.attn.to_out"),
     Rule::Rename("^single_blocks", "^single_transformer_blocks"),
-    Rule::SwapHalves("^final_layer.adaLN_modulation.1"),
-    Rule::Rename("^final_layer.adaLN_modulation.1", "^norm_out.linear"),
-    Rule::Rename("^final_layer.linear", "^proj_out"),
     // With its own matrix, the MLP has its SwiGLU fused into the matmul.
     Rule::Split(
         "^single_transformer_blocks.#.attn.to_qkv_mlp_proj",

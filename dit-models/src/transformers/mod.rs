@@ -5,6 +5,7 @@ mod flux1;
 mod flux2;
 mod flux3;
 mod flux_blocks;
+mod flux_layout;
 mod ideogram4;
 mod joint;
 mod krea2;
