@@ -15,6 +15,7 @@
 //! ```
 
 mod backoff;
+mod candidates;
 mod checksum;
 mod discovery;
 mod download;
