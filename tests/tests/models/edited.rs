@@ -123,6 +123,15 @@ pub fn model(family: &str) -> Edited {
     Edited::read(&Fixture::of_type(family, TensorType::Q8_0).files.transformer)
 }
 
+/// The family's first text encoder.
+pub fn encoder(family: &str) -> Edited {
+    Edited::read(
+        &Fixture::of_type(family, TensorType::Q8_0)
+            .files
+            .text_encoders[0],
+    )
+}
+
 pub fn run(family: &str, file: &Edited) -> Vec<f32> {
     velocity(family, &file.open(), &Cpu::new().unwrap())
 }
