@@ -81,7 +81,7 @@ pub use model_probe::{Identity, Kind, Need, Slot};
 pub use pipeline::Pipeline;
 pub use request::{
     Event, Image, ImageReport, Lora, LoraTarget, Memory, Request, Sampler, Scheduler, Seconds,
-    Settings,
+    Settings, parse_size,
 };
 pub use runtime::{Device, DeviceInfo, Estimate, Options, Plan, Report, Runtime, StagePlan, probe};
 pub use stage::Stage;

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::error::refuse;
 use crate::request::limits;
-use crate::{Error, Request, Result};
+use crate::{Error, Request, Result, parse_size};
 
 /// A [`Request`]'s keys, and `output`.
 pub(crate) const KEYS: [&str; 31] = [
@@ -255,10 +255,8 @@ fn refuse_formula_error(text: &str) -> Result<()> {
 }
 
 /// The fields that a size such as `1024x768` stands for.
-fn sides(size: &str) -> Option<[(&'static str, u64); 2]> {
-    let (width, height) = size.split_once(['x', 'X', '×', '*'])?;
-    let width = width.trim().parse().ok()?;
-    let height = height.trim().parse().ok()?;
+fn sides(size: &str) -> Option<[(&'static str, usize); 2]> {
+    let (width, height) = parse_size(size)?;
     Some([("width", width), ("height", height)])
 }
 

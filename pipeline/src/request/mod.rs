@@ -13,6 +13,7 @@ mod record;
 mod sampler;
 mod scheduler;
 mod settings;
+mod size;
 
 pub(crate) use asked::PictureRole;
 pub use asked::Request;
@@ -24,3 +25,4 @@ pub use sampler::Sampler;
 pub use scheduler::Scheduler;
 pub use settings::Settings;
 pub(crate) use settings::record_key;
+pub use size::parse_size;

@@ -18,7 +18,7 @@ use super::state::{Shared, State, blocking};
 use super::upload::Uploads;
 use super::{gallery, guard};
 use crate::request::limits::check_reference_count;
-use crate::{FileFormat, Picture};
+use crate::{FileFormat, Picture, parse_size};
 
 const PARTIAL_IMAGES: usize = 3;
 
@@ -140,9 +140,7 @@ fn read_size(form: &mut Form) -> Answer<()> {
     let Some(size) = form.text("size")?.filter(|size| size != "auto") else {
         return Ok(());
     };
-    let sides = size.split_once(['x', 'X', '×']).unwrap_or_default();
-    let (Ok(width), Ok(height)) = (sides.0.trim().parse::<u64>(), sides.1.trim().parse::<u64>())
-    else {
+    let Some((width, height)) = parse_size(&size) else {
         return Err(not_one_of(
             "size",
             "auto or WIDTHxHEIGHT, such as 1024x1024",

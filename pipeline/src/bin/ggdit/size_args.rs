@@ -21,11 +21,8 @@ struct Given {
 }
 
 fn size(text: &str) -> Result<[usize; 2], &'static str> {
-    let sides = text.split_once(['x', 'X', '×', '*']);
-    match sides.map(|(width, height)| (width.trim().parse(), height.trim().parse())) {
-        Some((Ok(width), Ok(height))) => Ok([width, height]),
-        _ => Err("give a width and a height, such as 1920x1080"),
-    }
+    let problem = "give a width and a height, such as 1920x1080";
+    ggdit::parse_size(text).map(Into::into).ok_or(problem)
 }
 
 impl FromArgMatches for SizeArgs {
