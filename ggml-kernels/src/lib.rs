@@ -47,6 +47,7 @@ mod gpu;
 mod memory;
 mod noise;
 mod packed;
+mod resample;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
@@ -75,3 +76,4 @@ pub use gpu::tune::Trial;
 pub use gpu::verdicts::Verdict;
 pub use memory::Memory;
 pub use packed::{BlockScales, Codebook, NestedScales, Packed, SharedBytes};
+pub use resample::{ResampleFilter, Resampler};

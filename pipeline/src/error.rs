@@ -81,6 +81,20 @@ pub enum Error {
         /// Whether the image has references, which take their memory at any size.
         has_references: bool,
     },
+    /// No plan fits the memory, and the size cannot be chosen, since the image is outpainted.
+    #[non_exhaustive]
+    OutpaintDoesNotFit {
+        /// The peak of the most frugal plan.
+        needed_bytes: u64,
+        /// The free memory, or the stated limit if that is lower.
+        budget_bytes: u64,
+        /// Whether those two are instead the largest tensor, and the largest buffer that the GPU allows.
+        is_one_buffer: bool,
+        /// Narrower [margins](crate::Margins) that would fit, as their text.
+        fitting_outpaint: Option<String>,
+        /// The width and height that the picture must first be scaled down to, if it must.
+        fitting_picture: Option<(usize, usize)>,
+    },
     /// A stage gave NaN or infinity.
     #[non_exhaustive]
     NotFinite {
@@ -157,7 +171,7 @@ impl Error {
             | Self::Missing { .. }
             | Self::Tokenizer { .. }
             | Self::Model(_) => ErrorKind::Files,
-            Self::DoesNotFit { .. } => ErrorKind::Memory,
+            Self::DoesNotFit { .. } | Self::OutpaintDoesNotFit { .. } => ErrorKind::Memory,
             Self::Device(_) if self.is_out_of_memory() => ErrorKind::Memory,
             Self::Device(_) => ErrorKind::Device,
             Self::NotFinite { .. } => ErrorKind::NotFinite,
@@ -200,16 +214,23 @@ impl Error {
                 if *has_references {
                     advice += "; fewer references or a lower reference size would need less";
                 }
-                let needed = byte_size(*needed_bytes);
-                let budget = byte_size(*budget_bytes);
-                match is_one_buffer {
-                    true => format!(
-                        "this image needs a buffer of {needed} and this GPU's hold {budget}; {advice}"
+                short_of_memory(*needed_bytes, *budget_bytes, *is_one_buffer, &advice)
+            }
+            Self::OutpaintDoesNotFit {
+                needed_bytes,
+                budget_bytes,
+                is_one_buffer,
+                fitting_outpaint,
+                fitting_picture,
+            } => {
+                let advice = match (fitting_outpaint, fitting_picture) {
+                    (Some(margins), None) => format!("an outpaint of {margins} would fit"),
+                    (Some(margins), Some((width, height))) => format!(
+                        "an outpaint of {margins} would fit, once the picture is scaled down to {width}x{height}"
                     ),
-                    false => format!(
-                        "this image needs {needed} of memory and {budget} can be used; {advice}"
-                    ),
-                }
+                    (None, _) => "scale the picture down, or allow more memory".into(),
+                };
+                short_of_memory(*needed_bytes, *budget_bytes, *is_one_buffer, &advice)
             }
             Self::NotFinite { stage, step } => {
                 let when = step.map_or(String::new(), |step| format!(" at step {step}"));
@@ -240,6 +261,22 @@ impl Error {
             source,
         }
     }
+}
+
+fn short_of_memory(
+    needed_bytes: u64,
+    budget_bytes: u64,
+    is_one_buffer: bool,
+    advice: &str,
+) -> String {
+    let needed = byte_size(needed_bytes);
+    let budget = byte_size(budget_bytes);
+    if is_one_buffer {
+        return format!(
+            "this image needs a buffer of {needed} and this GPU's hold {budget}; {advice}"
+        );
+    }
+    format!("this image needs {needed} of memory and {budget} can be used; {advice}")
 }
 
 fn is_a_bad_name(error: &io::Error) -> bool {

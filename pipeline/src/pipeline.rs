@@ -13,10 +13,11 @@ use crate::load::passes::{FIRST_PICTURE, Pass, Passes};
 use crate::load::sources::Components;
 use crate::load::tokenizer::{self, Tokenizer};
 use crate::load::transformer::TransformerSource;
-use crate::media::paste;
+use crate::media::aside::Aside;
+use crate::media::{alpha, paste};
 use crate::request::limits::MAX_LORAS;
 use crate::request::{Observer, prompt};
-use crate::runtime::{FittedImages, Job, LastPlan, joined};
+use crate::runtime::{FittedImages, Job, LastPlan, joined, outpaint_advice};
 use crate::{
     Cancel, DeviceInfo, Error, Event, Image, Kind, ModelFiles, ModelInfo, Options, Picture, Plan,
     Precision, Request, Result, Runtime, Settings, Stage,
@@ -139,15 +140,27 @@ impl Pipeline {
     pub fn read_pictures(
         &self,
         request: &mut Request,
+        path_of: impl FnMut(&str) -> Result<PathBuf>,
+    ) -> Result<()> {
+        self.read_pictures_until(request, &Cancel::new(), path_of)
+    }
+
+    /// [`Self::read_pictures`], which any thread can stop by setting `cancel`. A decoder then finishes
+    /// unheeded, on a thread of its own.
+    pub fn read_pictures_until(
+        &self,
+        request: &mut Request,
+        cancel: &Cancel,
         mut path_of: impl FnMut(&str) -> Result<PathBuf>,
     ) -> Result<()> {
         let mut held_bytes: u64 = request.pictures().map(Picture::bytes).sum();
-        let room = self.runtime.room_for_pictures();
+        let room = self.runtime.room_for_pictures(cancel)?;
         request.read_pictures(|name| {
-            let picture = Picture::open_within(&path_of(name)?, room.saturating_sub(held_bytes))?;
+            let picture = open_aside(path_of(name)?, room.saturating_sub(held_bytes), cancel)?;
             held_bytes += picture.bytes();
             Ok(picture)
-        })
+        })?;
+        request.survey_mask(cancel)
     }
 
     /// `request` with the tags of its prompt among its LoRAs, and each of those as a path. Every
@@ -193,10 +206,15 @@ impl Pipeline {
     /// How `request` would be run in the memory that is free now.
     ///
     /// # Errors
-    /// [`Error::DoesNotFit`], with a size that would.
+    /// [`Error::DoesNotFit`], with a size that would, or [`Error::OutpaintDoesNotFit`].
     pub fn plan(&mut self, request: &Request) -> Result<Plan> {
+        self.plan_until(request, &Cancel::new())
+    }
+
+    pub(crate) fn plan_until(&mut self, request: &Request, cancel: &Cancel) -> Result<Plan> {
         let mut passes = self.passes(request)?;
-        self.plan_passes(&mut passes, &Cancel::new())
+        self.plan_passes(&mut passes, cancel)
+            .map_err(|error| self.advised(error, request, cancel))
     }
 
     /// The floating-point operations a second to expect of the device, for a job of so many
@@ -218,14 +236,25 @@ impl Pipeline {
     }
 
     /// [`Self::generate`], which any thread can also stop by setting `cancel`, in the middle of a
-    /// load or a step.
+    /// load, a step or the work on a picture.
     pub fn generate_until(
         &mut self,
         request: &Request,
         cancel: &Cancel,
         mut observer: impl FnMut(Event<'_>) -> ControlFlow<()>,
     ) -> Result<Image> {
+        self.make(request, cancel, &mut observer)
+            .map_err(|error| self.advised(error, request, cancel))
+    }
+
+    fn make(
+        &mut self,
+        request: &Request,
+        cancel: &Cancel,
+        observer: &mut dyn FnMut(Event<'_>) -> ControlFlow<()>,
+    ) -> Result<Image> {
         let start = Instant::now();
+        request.survey_mask(cancel)?;
         let mut passes = self.passes(request)?;
         // A second pass must be known to fit before the first takes a step.
         if passes.settings.upscale.is_some() {
@@ -237,8 +266,8 @@ impl Pipeline {
             last,
         } = passes;
         let mut image = match first {
-            Some(first) => self.run_both(&first, last, cancel, &mut observer)?,
-            None => self.run(&last, cancel, &mut observer)?,
+            Some(first) => self.run_both(&first, last, cancel, observer)?,
+            None => self.run(&last, cancel, observer)?,
         };
 
         settings.encode_tile = image.settings.encode_tile;
@@ -248,6 +277,14 @@ impl Pipeline {
         image.seconds.load += opening;
         image.seconds.total = opening + start.elapsed().as_secs_f64();
         Ok(image)
+    }
+
+    /// `error`, with advice that `request` can follow.
+    fn advised(&mut self, error: Error, request: &Request, cancel: &Cancel) -> Error {
+        outpaint_advice::advised(error, request, &mut |smaller| {
+            let mut passes = self.passes(smaller)?;
+            self.plan_passes(&mut passes, cancel).map(drop)
+        })
     }
 
     fn passes(&self, request: &Request) -> Result<Passes> {
@@ -289,7 +326,7 @@ impl Pipeline {
         let first_steps = self.job(first)?.schedule.cfg.len();
         let total = first_steps + self.job(&last)?.schedule.cfg.len();
 
-        let mut small = self.run(first, cancel, &mut |event| match event {
+        let small = self.run(first, cancel, &mut |event| match event {
             Event::Step { done, seconds, .. } => observer(Event::Step {
                 done,
                 total,
@@ -299,9 +336,13 @@ impl Pipeline {
         })?;
         Observer(observer).tell(Event::SecondPass)?;
 
-        // As a PNG, it brings its alpha and its colour profile along.
-        small.has_metadata = false;
-        last.request.image = Some(Picture::from_bytes(FIRST_PICTURE, &small.to_png()?)?);
+        let size = small.settings.size();
+        let pixels = alpha::joined(&small.pixels, small.alpha.as_deref(), size, cancel)?;
+        last.request.image = Some(Picture::made(
+            FIRST_PICTURE,
+            pixels,
+            small.icc_profile.clone(),
+        ));
         let mut image = self.run(&last, cancel, &mut |event| match event {
             Event::Step { done, seconds, .. } => observer(Event::Step {
                 done: first_steps + done,
@@ -354,7 +395,8 @@ impl Pipeline {
             && !sees_alpha
             && let Some(picture) = &pass.request.image
         {
-            image.alpha = paste::restore_alpha(&mut image.pixels, image.settings.size(), picture)?;
+            image.alpha =
+                paste::restore_alpha(&mut image.pixels, image.settings.size(), picture, cancel)?;
         }
         Ok(image)
     }
@@ -375,6 +417,10 @@ impl Pipeline {
             .next(&request.loras, transformer, encoders)?;
         Ok(())
     }
+}
+
+fn open_aside(path: PathBuf, max_bytes: u64, cancel: &Cancel) -> Result<Picture> {
+    Aside::default().run(cancel, move || Picture::open_within(&path, max_bytes))
 }
 
 /// The size that would fit is to be one that the user can ask for.
@@ -406,13 +452,57 @@ mod tests {
     use super::*;
     use crate::Device;
 
-    #[test]
-    fn a_picture_is_scaled_once_for_all_the_images_that_start_from_it() {
+    fn demo() -> Pipeline {
         let options = Options {
             device: Device::Cpu,
             ..Options::default()
         };
-        let mut pipeline = Pipeline::open(&ModelFiles::demo(), &options).unwrap();
+        Pipeline::open(&ModelFiles::demo(), &options).unwrap()
+    }
+
+    #[test]
+    fn no_kind_of_picture_is_surveyed_fitted_or_pasted_once_the_flag_is_set() {
+        let grey =
+            |side, value| Picture::from_rgb("grey", side, side, vec![value; 3 * side * side]).ok();
+        let img2img = Request {
+            image: grey(64, 9),
+            width: Some(16),
+            ..Request::new("a star")
+        };
+        let inpainting = Request {
+            mask: grey(8, 255),
+            ..img2img.clone()
+        };
+        let outpainting = Request {
+            outpaint: Some(crate::Margins::all(8)),
+            width: None,
+            ..img2img.clone()
+        };
+        let cancel = &Cancel::new();
+        cancel.cancel();
+        assert!(matches!(
+            inpainting.survey_mask(cancel),
+            Err(Error::Cancelled)
+        ));
+
+        let mut pipeline = demo();
+        for request in [img2img, inpainting, outpainting] {
+            let pass = pipeline.passes(&request).unwrap().last;
+            let mut job = pipeline.job(&pass).unwrap();
+            let images = &mut Arc::default();
+            let fitted = job.fit(&pipeline.model, images, cancel);
+            assert!(matches!(fitted, Err(Error::Cancelled)));
+
+            job.fit(&pipeline.model, images, &Cancel::new()).unwrap();
+            let decoded = vec![0; 3 * job.extent.canvas.size.area()];
+            let finished = images.finish(decoded, &request, &job.extent, cancel);
+            assert_eq!(finished.is_err(), job.extent.is_pasted());
+        }
+    }
+
+    #[test]
+    fn a_picture_is_scaled_once_for_all_the_images_that_start_from_it() {
+        let mut pipeline = demo();
         let mut fitted = |prompt: &str, grey: u8| {
             let request = Request {
                 image: Picture::from_rgb("grey", 64, 64, vec![grey; 3 * 64 * 64]).ok(),

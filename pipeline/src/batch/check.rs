@@ -3,6 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
+use image::{GrayImage, Luma};
+
 use super::claims::Claims;
 use super::entry::{Entry, Origin};
 use super::layout::{Layout, Wanted};
@@ -60,7 +62,7 @@ impl<'a> Checker<'a> {
     ) -> Result<f64> {
         let mut request = entry.request(&self.layout.base)?;
         self.stand_in_for_earlier_images(&mut request, origin)?;
-        pipeline.read_pictures(&mut request, |name| Ok(name.into()))?;
+        pipeline.read_pictures_until(&mut request, self.cancel, |name| Ok(name.into()))?;
         let request = pipeline.locate_loras(&request)?;
         let settings = pipeline.check(&request)?;
 
@@ -86,7 +88,7 @@ impl<'a> Checker<'a> {
             reference_size: settings.reference_size,
         };
         if missing > 0 && !self.fitting.contains(&demand) {
-            pipeline.plan(&request)?;
+            pipeline.plan_until(&request, self.cancel)?;
             self.fitting.insert(demand);
         }
         self.sizes
@@ -110,7 +112,8 @@ impl<'a> Checker<'a> {
             let Some(size) = self.sizes.get(&earlier.place) else {
                 refuse!(Prompts, "{name} is the output of {maker}, which gives no image");
             };
-            Picture::from_rgb(name, size.width, size.height, vec![255; 3 * size.area()])
+            let white = GrayImage::from_pixel(size.width as u32, size.height as u32, Luma([255]));
+            Ok(Picture::made(name, white.into(), None))
         })
     }
 

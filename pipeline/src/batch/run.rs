@@ -67,7 +67,7 @@ impl Batch {
     }
 
     /// Checks every line, and then makes and saves the images. Setting `cancel` stops it, as a failed
-    /// write does.
+    /// write does. An image that is finished by then is still saved.
     ///
     /// `saved` is called on the writing thread, with each image and its path, while the next image
     /// runs.
@@ -78,6 +78,8 @@ impl Batch {
         mut observer: impl FnMut(BatchEvent<'_>),
         saved: impl FnMut(&Image, &Path) -> Result<(), E> + Send,
     ) -> Result<Summary, E> {
+        let base = &mut self.layout.base;
+        pipeline.read_pictures_until(base, cancel, |name| Ok(name.into()))?;
         self.settings(pipeline)?;
         let Self {
             lines,
@@ -202,19 +204,20 @@ impl Run<'_> {
     /// The line's request, once the earlier images that it takes are written.
     fn request(&mut self, line: &Checked) -> Result<Request> {
         let mut request = line.entry.request(&self.layout.base)?;
-        self.pipeline.read_pictures(&mut request, |name| {
-            let Some(earlier) = self.claims.earlier(line.origin, name) else {
-                return Ok(name.into());
-            };
-            match self.outbox.wait_for(earlier.place)? {
-                Some(path) => Ok(path),
-                None => refuse!(
-                    Prompts,
-                    "{name} is the output of {}, which gives no image",
-                    earlier.origin
-                ),
-            }
-        })?;
+        self.pipeline
+            .read_pictures_until(&mut request, self.cancel, |name| {
+                let Some(earlier) = self.claims.earlier(line.origin, name) else {
+                    return Ok(name.into());
+                };
+                match self.outbox.wait_for(earlier.place)? {
+                    Some(path) => Ok(path),
+                    None => refuse!(
+                        Prompts,
+                        "{name} is the output of {}, which gives no image",
+                        earlier.origin
+                    ),
+                }
+            })?;
         self.pipeline.locate_loras(&request)
     }
 
@@ -247,7 +250,7 @@ impl Run<'_> {
             number: wanted.place + 1,
             total: self.total,
         });
-        let plan = self.pipeline.plan(request)?;
+        let plan = self.pipeline.plan_until(request, self.cancel)?;
         if !self.has_told_a_plan && plan.is_constrained() {
             self.has_told_a_plan = true;
             (self.observer)(BatchEvent::ShortOfMemory(&plan));

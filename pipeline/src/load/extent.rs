@@ -222,7 +222,7 @@ fn asked_scale(own: Size, request: &Request) -> Option<f64> {
         .map(|height| height as f64 / own.height as f64))
 }
 
-pub(super) fn scaled(size: Size, scale: f64) -> Size {
+pub(crate) fn scaled(size: Size, scale: f64) -> Size {
     let side = |side: usize| ((side as f64 * scale).round() as usize).max(1);
     Size::new(side(size.width), side(size.height))
 }

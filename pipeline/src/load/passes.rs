@@ -74,7 +74,7 @@ impl Model {
         limits::check_upscaled_size(base, size)?;
         let start = match given {
             Some(picture) => picture.clone(),
-            None => blank(settings.size())?,
+            None => Picture::blank(FIRST_PICTURE, settings.size()),
         };
         let strength = request.upscale_strength.unwrap_or(UPSCALE_STRENGTH);
         let refining = Request {
@@ -109,9 +109,4 @@ impl Model {
             },
         })
     }
-}
-
-fn blank(size: Size) -> Result<Picture> {
-    let pixels = vec![0; 3 * size.area()];
-    Picture::from_rgb(FIRST_PICTURE, size.width, size.height, pixels)
 }

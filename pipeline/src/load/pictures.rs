@@ -68,7 +68,7 @@ pub(super) fn masked_part(
             contents.size()
         )));
     }
-    let Some(masked) = contents.survey.bounds(&contents.pixels, mode) else {
+    let Some(masked) = contents.survey().bounds(mode) else {
         return Err(repaints_nothing(mask, Some(mode), space.strides.spatial));
     };
     Ok(masked.scaled(contents.size(), own))
@@ -77,13 +77,13 @@ pub(super) fn masked_part(
 /// The reading of `mask` for `image`, if only one makes sense.
 pub(super) fn meant_mode(mask: &Picture, image: &Picture) -> Result<MaskMode> {
     let contents = mask.contents()?;
-    let survey = &contents.survey;
-    if mask.hash() == image.hash() && survey.has_transparency(&contents.pixels) {
+    let survey = contents.survey();
+    if mask.hash() == image.hash() && survey.has_transparency() {
         return Ok(MaskMode::Transparent);
     }
     let mode = survey.mode(&contents.pixels, &image.contents()?.pixels);
     mode.ok_or_else(|| {
-        let doubt = if survey.has_transparency(&contents.pixels) {
+        let doubt = if survey.has_transparency() {
             "it is not clear whether this mask's transparent part is to be repainted or kept"
         } else {
             "this mask is a picture in many colours with no part erased, and not black and white"

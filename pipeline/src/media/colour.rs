@@ -80,11 +80,9 @@ fn convert(
     channels: usize,
     pixels: &mut [u8],
 ) -> Result<(), CmsError> {
-    // A piece at a time, so that a photograph is never held twice.
-    for piece in pixels.chunks_mut(3 * 4096) {
-        let own = piece.chunks_exact(3).flat_map(|pixel| &pixel[..channels]);
-        let source: Vec<u8> = own.copied().collect();
-        transform.transform(&source, piece)?;
-    }
-    Ok(())
+    let source: Vec<u8> = match channels {
+        1 => pixels.iter().copied().step_by(3).collect(),
+        _ => pixels.to_vec(),
+    };
+    transform.transform(&source, pixels)
 }

@@ -1,11 +1,12 @@
 //! Fits a picture or a mask to the canvas that the model paints, without distorting it.
 
+use ggml_kernels::{Cancel, ResampleFilter};
 use gguf_format::printable;
-use image::imageops::FilterType;
-use image::{DynamicImage, GenericImageView, GrayImage, ImageBuffer, Luma, Pixel, Rgb, RgbImage};
+use image::{DynamicImage, GrayImage, Pixel, RgbImage};
 
 use super::mask::{MaskMode, REPAINTED};
 use super::picture::Picture;
+use super::raster::{self, Buffer, PIECE};
 use super::size::{Rect, Size};
 use crate::Result;
 
@@ -13,8 +14,8 @@ use crate::Result;
 /// pixels as they are.
 const CROP_ONLY: usize = 31;
 /// This filter never overshoots, so black stays black.
-const MASK_FILTER: FilterType = FilterType::Triangle;
-pub(super) const PICTURE_FILTER: FilterType = FilterType::Lanczos3;
+const MASK_FILTER: ResampleFilter = ResampleFilter::Triangle;
+pub(super) const PICTURE_FILTER: ResampleFilter = ResampleFilter::Lanczos3;
 
 /// How the model's canvas lies over the output.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,22 +86,17 @@ impl Framing {
     }
 
     /// The canvas's part of `picture`, in sRGB. If it `has_alpha`, it is laid over white.
-    pub fn picture(&self, picture: &Picture, has_alpha: bool) -> Result<RgbImage> {
+    pub fn picture(&self, picture: &Picture, has_alpha: bool, cancel: &Cancel) -> Result<RgbImage> {
         let contents = picture.contents()?;
-        let over_white = |x, y| {
-            let [r, g, b, alpha] = contents.pixels.get_pixel(x, y).0;
-            if has_alpha && alpha < u8::MAX {
-                return Rgb([r, g, b].map(|value| mix(255, value, alpha)));
-            }
-            Rgb([r, g, b])
-        };
         let part = self.window_in(contents.size());
-        let mut fitted = scaled(&over_white, part, self.painted.size, PICTURE_FILTER);
-        if let Some(profile) = &contents.profile {
-            let converted = profile.convert_to_srgb(&mut fitted);
-            converted.map_err(picture.unusable_profile())?;
-        }
-        Ok(self.padded(fitted))
+        let cropped = match has_alpha {
+            true => raster::converted(&contents.pixels, part, cancel, over_white)?,
+            false => raster::converted(&contents.pixels, part, cancel, raster::colour)?,
+        };
+        let mut fitted: RgbImage =
+            raster::resized(cropped, self.painted.size, PICTURE_FILTER, cancel)?;
+        picture.convert_to_srgb(&mut fitted, cancel)?;
+        self.padded(fitted, cancel)
     }
 
     /// How much of each pixel of the window is repainted. `mask` is stretched over a picture of
@@ -110,31 +106,25 @@ impl Framing {
         mask: &Picture,
         mode: MaskMode,
         picture_size: Size,
+        cancel: &Cancel,
     ) -> Result<GrayImage> {
+        let shares = |mask: &DynamicImage, part, mode: MaskMode, size| -> Result<GrayImage> {
+            let cropped = raster::converted(mask, part, cancel, |pixel| [mode.share(pixel)])?;
+            raster::resized(cropped, size, MASK_FILTER, cancel)
+        };
         let mask = mask.contents()?;
-        let share = |x, y| Luma([mode.share(mask.pixels.get_pixel(x, y))]);
         let part = self.window_in(picture_size);
         if mask.size() == picture_size {
-            return Ok(scaled(&share, part, self.window.size, MASK_FILTER));
+            return shares(&mask.pixels, part, mode, self.window.size);
         }
-        let stretched = scaled(&share, Rect::whole(mask.size()), picture_size, MASK_FILTER);
-        Ok(scaled(
-            &|x, y| stretched[(x, y)],
-            part,
-            self.window.size,
-            MASK_FILTER,
-        ))
+        let stretched = shares(&mask.pixels, Rect::whole(mask.size()), mode, picture_size)?;
+        shares(&stretched.into(), part, MaskMode::White, self.window.size)
     }
 
     /// A [`Self::window_mask`] on the canvas.
-    pub fn canvas_mask(&self, mask: &GrayImage) -> GrayImage {
-        let whole = Rect::whole(self.window.size);
-        self.padded(scaled(
-            &|x, y| mask[(x, y)],
-            whole,
-            self.painted.size,
-            MASK_FILTER,
-        ))
+    pub fn canvas_mask(&self, mask: &GrayImage, cancel: &Cancel) -> Result<GrayImage> {
+        let painted = raster::resized(mask.clone(), self.painted.size, MASK_FILTER, cancel)?;
+        self.padded(painted, cancel)
     }
 
     /// What is done to a picture called `name` that has the size `own`, if anything.
@@ -152,12 +142,12 @@ impl Framing {
 
     /// The most that fitting a picture of the size `own` holds at once, beside its result.
     pub fn scratch_bytes(&self, own: Size) -> usize {
-        // A copy of the part, whose columns `image` scales first, into four F32 a pixel.
         let part = self.window_in(own).size;
         if part == self.painted.size {
             return 0;
         }
-        4 * part.area() + 16 * part.width * self.painted.size.height
+        // A copy of the part, with its alpha.
+        4 * part.area()
     }
 
     /// Where the window lies in a picture of the size `own` that covers the output.
@@ -172,33 +162,35 @@ impl Framing {
     }
 
     /// Repeats the edges of `painted` until it fills the canvas.
-    pub(super) fn padded<P: Pixel>(&self, painted: Buffer<P>) -> Buffer<P> {
-        if self.painted.size == self.canvas {
-            return painted;
-        }
-        let Rect { left, top, .. } = self.painted;
-        let inside = |at: u32, start: usize, len: u32| at.saturating_sub(start as u32).min(len - 1);
-        ImageBuffer::from_fn(
-            self.canvas.width as u32,
-            self.canvas.height as u32,
-            |x, y| {
-                painted[(
-                    inside(x, left, painted.width()),
-                    inside(y, top, painted.height()),
-                )]
-            },
-        )
+    pub(super) fn padded<P: Pixel<Subpixel = u8>>(
+        &self,
+        painted: Buffer<P>,
+        cancel: &Cancel,
+    ) -> Result<Buffer<P>> {
+        raster::extended(painted, self.painted, self.canvas, cancel)
     }
 }
 
 /// `picture`, mid-grey where `mask` repaints it.
-pub(crate) fn greyed(mut picture: RgbImage, mask: &GrayImage) -> RgbImage {
-    for (pixel, &share) in picture.pixels_mut().zip(mask.iter()) {
-        if share >= REPAINTED {
-            pixel.0 = [128; 3];
+pub(crate) fn greyed(mut picture: RgbImage, mask: &GrayImage, cancel: &Cancel) -> Result<RgbImage> {
+    let (pixels, _) = picture.as_chunks_mut::<3>();
+    for (pixels, shares) in pixels.chunks_mut(PIECE).zip(mask.chunks(PIECE)) {
+        cancel.check()?;
+        for (pixel, &share) in pixels.iter_mut().zip(shares) {
+            if share >= REPAINTED {
+                *pixel = [128; 3];
+            }
         }
     }
-    picture
+    Ok(picture)
+}
+
+/// A pixel, laid over white.
+pub(super) fn over_white([r, g, b, alpha]: [u8; 4]) -> [u8; 3] {
+    if alpha == u8::MAX {
+        return [r, g, b];
+    }
+    [r, g, b].map(|value| mix(255, value, alpha))
 }
 
 /// `below` at a `share` of 0, and `above` at 255.
@@ -217,29 +209,4 @@ pub(super) fn covering(own: Size, size: Size) -> Rect {
     let down = own.height as f64 / size.height as f64;
     let scaled = |side: usize| ((side as f64 * across.min(down)).round() as usize).max(1);
     Rect::centred(Size::new(scaled(size.width), scaled(size.height)), own)
-}
-
-type Buffer<P> = ImageBuffer<P, Vec<<P as Pixel>::Subpixel>>;
-
-/// The `part` of the picture whose pixels `pixel_at` gives, at `size`.
-pub(super) fn scaled<P: Pixel<Subpixel = u8>>(
-    pixel_at: &dyn Fn(u32, u32) -> P,
-    part: Rect,
-    size: Size,
-    filter: FilterType,
-) -> Buffer<P>
-where
-    Buffer<P>: Into<DynamicImage>,
-{
-    let in_part = |x, y| pixel_at(part.left as u32 + x, part.top as u32 + y);
-    let cropped = ImageBuffer::from_fn(part.size.width as u32, part.size.height as u32, in_part);
-    if part.size == size {
-        return cropped;
-    }
-    let width = size.width as u32;
-    let height = size.height as u32;
-    // The generic `imageops::resize` would be compiled here, for size, and be five times as slow.
-    let resized = cropped.into().resize_exact(width, height, filter);
-    ImageBuffer::from_raw(width, height, resized.into_bytes())
-        .expect("its pixels are still of their type")
 }

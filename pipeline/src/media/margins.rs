@@ -77,19 +77,24 @@ impl Margins {
         parts.reduce(Rect::union).unwrap_or(Rect::whole(whole))
     }
 
-    /// The pixel of a picture of the size `own` that is nearest to `(x, y)` of the extended one.
-    pub(crate) fn nearest(self, x: u32, y: u32, own: Size) -> (u32, u32) {
-        (
-            x.saturating_sub(self.left).min(own.width as u32 - 1),
-            y.saturating_sub(self.top).min(own.height as u32 - 1),
-        )
+    /// Where a picture of the size `own` lies within these margins.
+    pub(crate) fn place(self, own: Size) -> Rect {
+        Rect {
+            left: self.left as usize,
+            top: self.top as usize,
+            size: own,
+        }
     }
 
-    /// The same, or `None` in the margins.
-    pub(crate) fn inside(self, x: u32, y: u32, own: Size) -> Option<(u32, u32)> {
-        let x = x.checked_sub(self.left)?;
-        let y = y.checked_sub(self.top)?;
-        (x < own.width as u32 && y < own.height as u32).then_some((x, y))
+    /// Each margin times `factor`, rounded down. One that is there keeps at least a pixel.
+    pub(crate) fn scaled(self, factor: f64) -> Self {
+        let side = |pixels: u32| ((f64::from(pixels) * factor) as u32).max(pixels.min(1));
+        Self {
+            left: side(self.left),
+            top: side(self.top),
+            right: side(self.right),
+            bottom: side(self.bottom),
+        }
     }
 
     fn parse(text: &str) -> Option<Self> {

@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::OnceLock;
 
-use image::{DynamicImage, GenericImageView, Rgba};
+use ggml_kernels::Cancel;
+use image::{DynamicImage, GenericImageView};
 use serde::{Deserialize, Serialize};
 
+use super::raster::RgbaRows;
 use super::size::{Rect, Size};
 use crate::error::refuse_setting;
 use crate::{Error, Result};
@@ -48,7 +49,7 @@ impl MaskMode {
     }
 
     /// How much of a pixel is repainted, from 0 to 255.
-    pub(super) fn share(self, Rgba([r, g, b, alpha]): Rgba<u8>) -> u8 {
+    pub(super) fn share(self, [r, g, b, alpha]: [u8; 4]) -> u8 {
         let brightness =
             (299 * u32::from(r) + 587 * u32::from(g) + 114 * u32::from(b) + 500) / 1000;
         let visible = |value: u32| ((value * u32::from(alpha) + 127) / 255) as u8;
@@ -61,12 +62,11 @@ impl MaskMode {
     }
 }
 
-/// What takes a pass over all of a mask's pixels. Each is worked out once, when it is first needed.
-#[derive(Default)]
+/// What takes a pass over all of a mask's pixels.
 pub(crate) struct Survey {
-    look: OnceLock<Look>,
+    look: Look,
     /// For each mode.
-    bounds: [OnceLock<Option<Rect>>; 4],
+    bounds: [Option<Rect>; 4],
 }
 
 /// What a mask shows.
@@ -84,13 +84,24 @@ enum Look {
 }
 
 impl Survey {
-    pub fn has_transparency(&self, mask: &DynamicImage) -> bool {
-        !matches!(self.look(mask), Look::Opaque | Look::OpaquePhotograph)
+    pub(super) fn new(mask: &DynamicImage, cancel: &Cancel) -> Result<Self> {
+        let mut all_bounds = [None; 4];
+        for mode in MaskMode::ALL {
+            all_bounds[mode as usize] = bounds(mask, mode, cancel)?;
+        }
+        Ok(Self {
+            look: look(mask, cancel)?,
+            bounds: all_bounds,
+        })
+    }
+
+    pub fn has_transparency(&self) -> bool {
+        !matches!(self.look, Look::Opaque | Look::OpaquePhotograph)
     }
 
     /// How `mask` is meant for `image`, unless it could be meant in two ways.
     pub fn mode(&self, mask: &DynamicImage, image: &DynamicImage) -> Option<MaskMode> {
-        match self.look(mask) {
+        match self.look {
             Look::Opaque | Look::WhiteStrokes => Some(MaskMode::White),
             Look::OpaquePhotograph => None,
             Look::Photograph => Some(MaskMode::Transparent),
@@ -98,46 +109,49 @@ impl Survey {
         }
     }
 
-    /// Around all that `mask` changes. `None` if the model would repaint nothing.
-    pub fn bounds(&self, mask: &DynamicImage, mode: MaskMode) -> Option<Rect> {
-        *self.bounds[mode as usize].get_or_init(|| bounds(mask, mode))
-    }
-
-    fn look(&self, mask: &DynamicImage) -> Look {
-        *self.look.get_or_init(|| look(mask))
+    /// Around all that the mask changes. `None` if the model would repaint nothing.
+    pub fn bounds(&self, mode: MaskMode) -> Option<Rect> {
+        self.bounds[mode as usize]
     }
 }
 
-fn look(mask: &DynamicImage) -> Look {
+fn look(mask: &DynamicImage, cancel: &Cancel) -> Result<Look> {
     if !mask.color().has_alpha() && !mask.color().has_color() {
-        return Look::Opaque;
+        return Ok(Look::Opaque);
     }
+    let size = Size::of(mask);
+    let mut rows = RgbaRows::new(mask, Rect::whole(size));
     let mut least_alpha = u8::MAX;
     let mut most_alpha = 0;
-    for (_, _, Rgba([.., alpha])) in mask.pixels() {
-        least_alpha = least_alpha.min(alpha);
-        most_alpha = most_alpha.max(alpha);
+    for y in 0..size.height {
+        cancel.check()?;
+        for &[.., alpha] in rows.get(y) {
+            least_alpha = least_alpha.min(alpha);
+            most_alpha = most_alpha.max(alpha);
+        }
     }
 
+    let solid_alpha = most_alpha.clamp(1, SOLID);
     let mut solid = 0;
     let mut white = 0;
     let mut has_hue = [false; 512];
-    for (_, _, Rgba([r, g, b, alpha])) in mask.pixels() {
-        if alpha >= most_alpha.clamp(1, SOLID) {
+    for y in 0..size.height {
+        cancel.check()?;
+        for &[r, g, b, _] in rows.get(y).iter().filter(|pixel| pixel[3] >= solid_alpha) {
             let darkest = r.min(g).min(b);
             solid += 1u64;
             white += u64::from(darkest >= LIGHT);
-            let [red, green, blue] = [r, g, b].map(|value| usize::from(value >> 5));
-            has_hue[red << 6 | green << 3 | blue] |= r.max(g).max(b) - darkest > ALIKE;
+            let coarse = |value: u8| usize::from(value >> 5);
+            let hue = coarse(r) << 6 | coarse(g) << 3 | coarse(b);
+            has_hue[hue] |= r.max(g).max(b) - darkest > ALIKE;
         }
     }
     let has_many_hues = has_hue.iter().filter(|&&has| has).count() >= MANY_HUES;
     if least_alpha >= REPAINTED {
-        return if has_many_hues {
-            Look::OpaquePhotograph
-        } else {
-            Look::Opaque
-        };
+        return Ok(match has_many_hues {
+            true => Look::OpaquePhotograph,
+            false => Look::Opaque,
+        });
     }
 
     let right = mask.width() - 1;
@@ -147,11 +161,11 @@ fn look(mask: &DynamicImage) -> Look {
         .iter()
         .all(|&(x, y)| mask.get_pixel(x, y)[3] >= REPAINTED);
     if solid > 0 && 100 * white >= 99 * solid && !is_a_sheet {
-        Look::WhiteStrokes
+        Ok(Look::WhiteStrokes)
     } else if has_many_hues {
-        Look::Photograph
+        Ok(Look::Photograph)
     } else {
-        Look::Other
+        Ok(Look::Other)
     }
 }
 
@@ -179,25 +193,26 @@ fn is_erased_copy(mask: &DynamicImage, image: &DynamicImage) -> bool {
     4 * left >= SIDE * SIDE && 10 * alike >= 9 * left
 }
 
-fn bounds(mask: &DynamicImage, mode: MaskMode) -> Option<Rect> {
-    let mut first = [usize::MAX; 2];
-    let mut last = [0; 2];
+fn bounds(mask: &DynamicImage, mode: MaskMode, cancel: &Cancel) -> Result<Option<Rect>> {
+    let size = Size::of(mask);
+    let mut rows = RgbaRows::new(mask, Rect::whole(size));
+    let is_changed = |&pixel: &[u8; 4]| mode.share(pixel) >= FAINT;
+    let mut bounds: Option<Rect> = None;
     let mut repaints = false;
-    for (x, y, pixel) in mask.pixels() {
-        let share = mode.share(pixel);
-        if share >= FAINT {
-            first = [first[0].min(x as usize), first[1].min(y as usize)];
-            last = [last[0].max(x as usize), y as usize];
-            repaints |= share >= REPAINTED;
-        }
+    for top in 0..size.height {
+        cancel.check()?;
+        let row = rows.get(top);
+        let Some(left) = row.iter().position(is_changed) else {
+            continue;
+        };
+        let right = row.iter().rposition(is_changed).unwrap_or(left);
+        let changed = &row[left..=right];
+        repaints = repaints || changed.iter().any(|&pixel| mode.share(pixel) >= REPAINTED);
+        let size = Size::new(changed.len(), 1);
+        let line = Rect { left, top, size };
+        bounds = Some(bounds.map_or(line, |above| above.union(line)));
     }
-    let [left, top] = first;
-    let [right, bottom] = last;
-    repaints.then(|| Rect {
-        left,
-        top,
-        size: Size::new(right + 1 - left, bottom + 1 - top),
-    })
+    Ok(bounds.filter(|_| repaints))
 }
 
 impl From<MaskMode> for &'static str {

@@ -1,6 +1,7 @@
 //! Pictures in, images and video out, the record in a file, and writes that leave no half of one.
 
 pub(crate) mod alpha;
+pub(crate) mod aside;
 mod cmyk;
 pub(crate) mod colour;
 mod decode;
@@ -17,6 +18,7 @@ mod picture;
 pub(crate) mod png;
 mod png_colour;
 mod preview;
+pub(crate) mod raster;
 pub(crate) mod record;
 pub(crate) mod reference;
 mod size;

@@ -1,25 +1,31 @@
 //! Outpainting is inpainting of a larger picture. This makes that picture and its mask.
 
-use image::{DynamicImage, GenericImageView, GrayImage, ImageBuffer, Luma, Pixel, Rgb};
+use ggml_kernels::Cancel;
+use image::{DynamicImage, GrayImage, RgbImage, RgbaImage};
 
 use super::margins::Margins;
 use super::picture::Picture;
-use super::size::Size;
+use super::raster;
+use super::size::Rect;
 use crate::Result;
 
 /// `picture` with its edges repeated through `margins`. It keeps its alpha only if it `has_alpha`.
-pub(crate) fn extended(picture: &Picture, margins: Margins, has_alpha: bool) -> Result<Picture> {
+pub(crate) fn extended(
+    picture: &Picture,
+    margins: Margins,
+    has_alpha: bool,
+    cancel: &Cancel,
+) -> Result<Picture> {
     let contents = picture.contents()?;
-    let own = contents.size();
-    let size = margins.around(own);
-    let pixel_at = |x, y| {
-        let (x, y) = margins.nearest(x, y, own);
-        contents.pixels.get_pixel(x, y)
-    };
-    let pixels = if has_alpha {
-        drawn(size, pixel_at)
+    let whole = Rect::whole(contents.size());
+    let place = margins.place(whole.size);
+    let size = margins.around(whole.size);
+    let pixels: DynamicImage = if has_alpha {
+        let own: RgbaImage = raster::converted(&contents.pixels, whole, cancel, |pixel| pixel)?;
+        raster::extended(own, place, size, cancel)?.into()
     } else {
-        drawn::<Rgb<u8>>(size, |x, y| pixel_at(x, y).to_rgb())
+        let own: RgbImage = raster::converted(&contents.pixels, whole, cancel, raster::colour)?;
+        raster::extended(own, place, size, cancel)?.into()
     };
     let hash = format!("{} extended by {margins}", contents.hash);
     Ok(picture.with_pixels(pixels, contents.profile.clone(), hash))
@@ -30,19 +36,22 @@ pub(crate) fn mask(
     picture: &Picture,
     margins: Margins,
     inner: Option<&GrayImage>,
+    cancel: &Cancel,
 ) -> Result<Picture> {
     let own = picture.contents()?.size();
-    let share_at = |x, y| match margins.inside(x, y, own) {
-        Some(place) => inner.map_or(Luma([0]), |inner| inner[place]),
-        None => Luma([255]),
-    };
-    let pixels = drawn(margins.around(own), share_at);
-    Ok(picture.with_pixels(pixels, None, format!("margins of {margins}")))
-}
-
-fn drawn<P: Pixel<Subpixel = u8>>(size: Size, pixel_at: impl Fn(u32, u32) -> P) -> DynamicImage
-where
-    ImageBuffer<P, Vec<u8>>: Into<DynamicImage>,
-{
-    ImageBuffer::from_fn(size.width as u32, size.height as u32, pixel_at).into()
+    let place = margins.place(own);
+    let pixels: GrayImage = raster::drawn(margins.around(own), cancel, &mut |y, row| {
+        row.fill(255);
+        let Some(own_y) = y.checked_sub(place.top).filter(|&y| y < own.height) else {
+            return;
+        };
+        let within = &mut row[place.left..][..own.width];
+        match inner {
+            Some(inner) => {
+                within.copy_from_slice(&inner.as_raw()[own_y * own.width..][..own.width])
+            }
+            None => within.fill(0),
+        }
+    })?;
+    Ok(picture.with_pixels(pixels.into(), None, format!("margins of {margins}")))
 }

@@ -1,10 +1,12 @@
 //! From the decoded canvas to the output: cropped, and after inpainting pasted into the picture.
 
-use image::{GenericImageView, GrayImage, Luma, Pixel, Rgba};
+use ggml_kernels::Cancel;
+use image::{DynamicImage, GrayImage, RgbImage};
 
 use super::alpha;
 use super::fit::{self, Framing, PICTURE_FILTER, mix};
-use super::picture::{Contents, Picture};
+use super::picture::Picture;
+use super::raster::{self, PIECE};
 use super::size::{Rect, Size};
 use crate::Result;
 
@@ -25,10 +27,20 @@ pub(crate) struct Backdrop<'a> {
 }
 
 /// Leaves the `part` of each frame of `size`, whose pixels have so many `channels`.
-fn crop(mut frames: Vec<u8>, channels: usize, size: Size, part: Rect) -> Vec<u8> {
+fn crop(
+    mut frames: Vec<u8>,
+    channels: usize,
+    size: Size,
+    part: Rect,
+    cancel: &Cancel,
+) -> Result<Vec<u8>> {
+    if part.size == size {
+        return Ok(frames);
+    }
     let row_bytes = channels * part.size.width;
     let mut kept = 0;
     for frame in 0..frames.len() / (channels * size.area()) {
+        cancel.check()?;
         for row in part.top..part.top + part.size.height {
             let start = channels * ((frame * size.height + row) * size.width + part.left);
             frames.copy_within(start..start + row_bytes, kept);
@@ -36,63 +48,52 @@ fn crop(mut frames: Vec<u8>, channels: usize, size: Size, part: Rect) -> Vec<u8>
         }
     }
     frames.truncate(kept);
-    frames
+    Ok(frames)
 }
 
 impl Backdrop<'_> {
     /// The picture with the sRGB pixels that were `painted` in its window. Where the mask is 0, it
     /// keeps its own values, in its own colour space.
-    pub fn paste(&self, painted: &Finished, framing: &Framing) -> Result<Finished> {
+    pub fn paste(&self, painted: Finished, framing: &Framing, cancel: &Cancel) -> Result<Finished> {
         let window = framing.window;
-        let size = framing.painted.size;
-        let painted_at = |x: u32, y: u32| painted.pixel(y as usize * size.width + x as usize);
-        let has_alpha = painted.alpha.is_some();
-        let (pixels, alpha) = scaled(&painted_at, has_alpha, Rect::whole(size), window.size);
-        let mut new = Finished {
-            pixels,
-            alpha,
-            icc_profile: None,
-        };
+        let mut new = painted.resized(framing.painted.size, window.size, cancel)?;
 
         let contents = self.picture.contents()?;
-        let mut output = self.unpainted(contents, framing.output);
-        let converted = match &contents.profile {
+        let part = fit::covering(contents.size(), framing.output);
+        let mut output = Finished::of(
+            &contents.pixels,
+            self.has_alpha,
+            part,
+            framing.output,
+            cancel,
+        )?;
+        match &contents.profile {
             Some(profile) if profile.can_hold_srgb() => {
                 output.icc_profile = Some(profile.icc.clone());
-                profile.convert_from_srgb(&mut new.pixels)
+                self.picture.convert_from_srgb(&mut new.pixels, cancel)?;
             }
-            Some(profile) => profile.convert_to_srgb(&mut output.pixels),
-            None => Ok(()),
-        };
-        converted.map_err(self.picture.unusable_profile())?;
+            _ => self.picture.convert_to_srgb(&mut output.pixels, cancel)?,
+        }
 
-        if has_alpha && output.alpha.is_none() {
+        if new.alpha.is_some() && output.alpha.is_none() {
             output.alpha = Some(vec![255; framing.output.area()]);
         }
-        for (x, y, &Luma([share])) in self.mask.enumerate_pixels() {
-            if share > 0 {
-                let row = window.top + y as usize;
-                let at = row * framing.output.width + window.left + x as usize;
-                let in_window = y as usize * window.size.width + x as usize;
-                output.paint(at, new.pixel(in_window), share);
+        for (y, shares) in self.mask.chunks_exact(window.size.width).enumerate() {
+            cancel.check()?;
+            let in_output = (window.top + y) * framing.output.width + window.left;
+            let in_window = y * window.size.width;
+            for (x, &share) in shares.iter().enumerate() {
+                if share > 0 {
+                    output.paint(in_output + x, new.pixel(in_window + x), share);
+                }
             }
         }
-        output
-            .alpha
-            .take_if(|alpha| alpha.iter().all(|&alpha| alpha == 255));
-        Ok(output)
-    }
-
-    /// The picture, covering `size`.
-    fn unpainted(&self, contents: &Contents, size: Size) -> Finished {
-        let part = fit::covering(contents.size(), size);
-        let pixel_at = |x, y| contents.pixels.get_pixel(x, y);
-        let (pixels, alpha) = scaled(&pixel_at, self.has_alpha, part, size);
-        Finished {
-            pixels,
-            alpha,
-            icc_profile: None,
+        if let Some(alpha) = &output.alpha
+            && alpha::count_below(alpha, u8::MAX, cancel)? == 0
+        {
+            output.alpha = None;
         }
+        Ok(output)
     }
 }
 
@@ -102,18 +103,26 @@ pub(crate) fn restore_alpha(
     pixels: &mut [u8],
     size: Size,
     picture: &Picture,
+    cancel: &Cancel,
 ) -> Result<Option<Vec<u8>>> {
     let contents = picture.contents()?;
-    let is_opaque = |(_, _, pixel): (u32, u32, Rgba<u8>)| pixel[3] == u8::MAX;
-    if !contents.pixels.color().has_alpha() || contents.pixels.pixels().all(is_opaque) {
+    if !contents.pixels.color().has_alpha() {
         return Ok(None);
     }
-    let alpha_at = |x, y| Luma([contents.pixels.get_pixel(x, y)[3]]);
+    let alpha_of = |part| -> Result<GrayImage> {
+        raster::converted(&contents.pixels, part, cancel, |[.., alpha]| [alpha])
+    };
+    let whole = Rect::whole(contents.size());
+    if alpha::count_below(&alpha_of(whole)?, u8::MAX, cancel)? == 0 {
+        return Ok(None);
+    }
     let part = fit::covering(contents.size(), size);
-    let alpha = fit::scaled(&alpha_at, part, size, PICTURE_FILTER).into_raw();
-    for (pixel, &alpha) in pixels.chunks_exact_mut(3).zip(&alpha) {
-        for value in pixel {
-            *value = 255 - ratio(255 - *value, alpha);
+    let alpha = raster::resized(alpha_of(part)?, size, PICTURE_FILTER, cancel)?.into_raw();
+    let (pixels, _) = pixels.as_chunks_mut::<3>();
+    for (pixels, alpha) in pixels.chunks_mut(PIECE).zip(alpha.chunks(PIECE)) {
+        cancel.check()?;
+        for (pixel, &alpha) in pixels.iter_mut().zip(alpha) {
+            *pixel = pixel.map(|value| 255 - ratio(255 - value, alpha));
         }
     }
     Ok(Some(alpha))
@@ -121,9 +130,36 @@ pub(crate) fn restore_alpha(
 
 impl Finished {
     /// The painted part of the `decoded` canvas, whose pixels have so many `channels`.
-    pub fn cropped(decoded: Vec<u8>, channels: usize, framing: &Framing) -> Self {
-        let painted = crop(decoded, channels, framing.canvas, framing.painted);
-        let (pixels, alpha) = alpha::separate(painted, channels);
+    pub fn cropped(
+        decoded: Vec<u8>,
+        channels: usize,
+        framing: &Framing,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let painted = crop(decoded, channels, framing.canvas, framing.painted, cancel)?;
+        let (pixels, alpha) = alpha::separate(painted, channels, cancel)?;
+        Ok(Self::new(pixels, alpha))
+    }
+
+    /// The `part` of `picture` at `size`, with its alpha only if it `has_alpha`.
+    fn of(
+        picture: &DynamicImage,
+        has_alpha: bool,
+        part: Rect,
+        size: Size,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        if has_alpha {
+            let scaled = alpha::scaled(picture, part, size, cancel)?;
+            let (pixels, alpha) = alpha::split(&scaled, cancel)?;
+            return Ok(Self::new(pixels, Some(alpha)));
+        }
+        let cropped: RgbImage = raster::converted(picture, part, cancel, raster::colour)?;
+        let scaled = raster::resized(cropped, size, PICTURE_FILTER, cancel)?;
+        Ok(Self::new(scaled.into_raw(), None))
+    }
+
+    fn new(pixels: Vec<u8>, alpha: Option<Vec<u8>>) -> Self {
         Self {
             pixels,
             alpha,
@@ -131,42 +167,44 @@ impl Finished {
         }
     }
 
-    fn pixel(&self, index: usize) -> Rgba<u8> {
+    /// From its `own` size to `size`.
+    fn resized(self, own: Size, size: Size, cancel: &Cancel) -> Result<Self> {
+        if own == size {
+            return Ok(self);
+        }
+        let picture = alpha::joined(&self.pixels, self.alpha.as_deref(), own, cancel)?;
+        Self::of(
+            &picture,
+            self.alpha.is_some(),
+            Rect::whole(own),
+            size,
+            cancel,
+        )
+    }
+
+    fn pixel(&self, index: usize) -> [u8; 4] {
         let [r, g, b] = self.pixels.as_chunks().0[index];
         let alpha = self.alpha.as_ref().map_or(255, |alpha| alpha[index]);
-        Rgba([r, g, b, alpha])
+        [r, g, b, alpha]
     }
 
     /// Replaces `share` of the pixel at `index` with `new`.
-    fn paint(&mut self, index: usize, new: Rgba<u8>, mut share: u8) {
-        let Rgba([new @ .., new_alpha]) = new;
+    fn paint(&mut self, index: usize, new: [u8; 4], mut share: u8) {
+        let [new @ .., new_alpha] = new;
         if let Some(alpha) = &mut self.alpha {
             alpha[index] = mix(alpha[index], new_alpha, share);
             // The less there was to see of a colour, the less it counts.
             share = ratio(mix(0, new_alpha, share), alpha[index]);
         }
-        for (old, new) in self.pixels[3 * index..].iter_mut().zip(new) {
+        let old = &mut self.pixels.as_chunks_mut().0[index];
+        if share == u8::MAX {
+            *old = new;
+            return;
+        }
+        for (old, new) in old.iter_mut().zip(new) {
             *old = mix(*old, new, share);
         }
     }
-}
-
-/// The `part` of a picture at `size`: its RGB, and its alpha if it `has_alpha`.
-fn scaled(
-    pixel_at: &dyn Fn(u32, u32) -> Rgba<u8>,
-    has_alpha: bool,
-    part: Rect,
-    size: Size,
-) -> (Vec<u8>, Option<Vec<u8>>) {
-    if has_alpha {
-        let (colours, alpha) = alpha::split(&alpha::scaled(pixel_at, part, size));
-        return (colours, Some(alpha));
-    }
-    let colour_at = |x, y| pixel_at(x, y).to_rgb();
-    (
-        fit::scaled(&colour_at, part, size, PICTURE_FILTER).into_raw(),
-        None,
-    )
 }
 
 /// `part / whole`, where 255 stands for 1.

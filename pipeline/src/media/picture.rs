@@ -4,16 +4,21 @@ use std::fmt;
 use std::fs::File;
 use std::io::{Cursor, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
+use ggml_kernels::Cancel;
 use image::{DynamicImage, RgbImage, RgbaImage};
+use moxcms::CmsError;
 use serde::{Deserialize, Serialize};
 
+use super::aside::Aside;
 use super::colour::Profile;
 use super::decode::{self, Source};
 use super::decoded::Decoded;
 use super::hash;
 use super::mask::Survey;
+use super::raster::PIECE;
 use super::size::Size;
 use crate::{Error, Result};
 
@@ -39,8 +44,7 @@ pub(crate) struct Contents {
     pub profile: Option<Profile>,
     /// See [`Picture::hash`].
     pub hash: String,
-    /// What it says as a mask.
-    pub survey: Survey,
+    survey: OnceLock<Survey>,
 }
 
 impl Picture {
@@ -78,6 +82,13 @@ impl Picture {
     /// [`Settings`](crate::Settings).
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
         Self::from_bytes_within(name, bytes, u64::MAX)
+    }
+
+    /// [`Self::from_bytes`], which gives [`Error::Cancelled`] as soon as `cancel` is set. The decoder
+    /// then finishes unheeded, on a thread of its own.
+    pub fn from_bytes_until(name: &str, bytes: Vec<u8>, cancel: &Cancel) -> Result<Self> {
+        let name = name.to_owned();
+        Aside::default().run(cancel, move || Self::from_bytes(&name, &bytes))
     }
 
     /// [`Self::from_bytes`], unless decoding would take more than `max_bytes` of memory.
@@ -121,10 +132,25 @@ impl Picture {
                 hash: hash::of_picture(&mut shape.as_bytes().chain(picture.as_bytes()))?,
                 pixels: picture,
                 profile: None,
-                survey: Survey::default(),
+                survey: OnceLock::new(),
             })
         };
         Self::named(name, attempt())
+    }
+
+    /// A picture that only this process knows, in the colour space of `icc_profile` or else in sRGB.
+    /// Hashing it would take time, so a number stands for it in caches.
+    pub(crate) fn made(name: &str, pixels: DynamicImage, icc_profile: Option<Vec<u8>>) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let key = format!("made as number {}", COUNT.fetch_add(1, Relaxed));
+        let profile = icc_profile.and_then(|icc| Profile::parse(icc, true));
+        Self::unread(name).with_pixels(pixels, profile, key)
+    }
+
+    /// A black picture, to stand for one of its `size` in checks and plans.
+    pub(crate) fn blank(name: &str, size: Size) -> Self {
+        let pixels = RgbImage::new(size.width as u32, size.height as u32);
+        Self::made(name, pixels.into(), None)
     }
 
     /// A name whose pixels are yet to be read.
@@ -151,7 +177,7 @@ impl Picture {
             pixels,
             profile,
             hash: key,
-            survey: Survey::default(),
+            survey: OnceLock::new(),
         };
         Self {
             name: self.name.clone(),
@@ -209,13 +235,34 @@ impl Picture {
         }
     }
 
-    /// For `map_err`.
-    pub(crate) fn unusable_profile(&self) -> impl Fn(moxcms::CmsError) -> Error {
-        |error| {
-            self.refusal(format!(
-                "cannot use its colour profile ({error}); save it as sRGB"
-            ))
+    /// Converts RGB `pixels` from its colour space.
+    pub(super) fn convert_to_srgb(&self, pixels: &mut [u8], cancel: &Cancel) -> Result<()> {
+        self.convert(pixels, cancel, Profile::convert_to_srgb)
+    }
+
+    /// Converts RGB `pixels` to its colour space, if [that can hold them](Profile::can_hold_srgb).
+    pub(super) fn convert_from_srgb(&self, pixels: &mut [u8], cancel: &Cancel) -> Result<()> {
+        self.convert(pixels, cancel, Profile::convert_from_srgb)
+    }
+
+    fn convert(
+        &self,
+        pixels: &mut [u8],
+        cancel: &Cancel,
+        conversion: fn(&Profile, &mut [u8]) -> Result<(), CmsError>,
+    ) -> Result<()> {
+        let Some(profile) = &self.contents()?.profile else {
+            return Ok(());
+        };
+        for piece in pixels.chunks_mut(3 * PIECE) {
+            cancel.check()?;
+            conversion(profile, piece).map_err(|error| {
+                self.refusal(format!(
+                    "cannot use its colour profile ({error}); save it as sRGB"
+                ))
+            })?;
         }
+        Ok(())
     }
 }
 
@@ -227,12 +274,27 @@ impl Contents {
             pixels,
             profile,
             hash: hash::of_picture(source)?,
-            survey: Survey::default(),
+            survey: OnceLock::new(),
         })
     }
 
     pub fn size(&self) -> Size {
         Size::of(&self.pixels)
+    }
+
+    /// What it says as a mask, which is worked out once.
+    pub fn survey_until(&self, cancel: &Cancel) -> Result<&Survey> {
+        if let Some(survey) = self.survey.get() {
+            return Ok(survey);
+        }
+        let survey = Survey::new(&self.pixels, cancel)?;
+        Ok(self.survey.get_or_init(|| survey))
+    }
+
+    /// [`Self::survey_until`] without a flag. A caller that can be cancelled calls that one first.
+    pub fn survey(&self) -> &Survey {
+        let survey = self.survey_until(&Cancel::new());
+        survey.expect("nothing can set its flag")
     }
 }
 

@@ -1,11 +1,11 @@
 //! Fits a reference, a picture that a model edits from, to whole tokens.
 
-use image::{Rgb, RgbImage, RgbaImage};
+use ggml_kernels::Cancel;
+use image::{DynamicImage, RgbImage, RgbaImage};
 
-use super::alpha;
-use super::fit::mix;
 use super::picture::Picture;
 use super::size::{Rect, Size};
+use super::{alpha, fit, raster};
 use crate::Result;
 
 /// The two sizes that a reference passes through.
@@ -40,32 +40,33 @@ impl ReferenceFit {
     }
 
     /// `picture` at [`Self::size`], in sRGB.
-    pub fn apply(self, picture: &Picture) -> Result<RgbaImage> {
+    pub fn apply(self, picture: &Picture, cancel: &Cancel) -> Result<RgbaImage> {
         let whole = Rect::whole(picture.contents()?.size());
-        let scaled = alpha::fitted(picture, whole, self.scaled)?;
+        let scaled = alpha::fitted(picture, whole, self.scaled, cancel)?;
         let is_sliver = self.scaled.width.min(self.scaled.height) <= SLIVER;
         let width = self.size.width as u32;
         let height = self.size.height as u32;
-        Ok(RgbaImage::from_fn(width, height, |x, y| {
-            let column = source_of(x, width, scaled.width(), is_sliver);
-            let row = source_of(y, height, scaled.height(), is_sliver);
-            scaled[(column, row)]
-        }))
+        let (pixels, _) = scaled.as_chunks::<4>();
+        raster::drawn(self.size, cancel, &mut |y, row| {
+            let own_y = source_of(y as u32, height, scaled.height(), is_sliver);
+            let own = &pixels[own_y as usize * self.scaled.width..];
+            for (x, pixel) in (0..).zip(row.as_chunks_mut().0) {
+                *pixel = own[source_of(x, width, scaled.width(), is_sliver) as usize];
+            }
+        })
     }
 
     /// The most that fitting a picture of the size `own` holds at once, beside its result.
     pub fn scratch_bytes(self, own: Size) -> usize {
-        // A copy of the picture, whose columns `image` scales first, into four F32 a pixel.
-        4 * own.area() + 16 * own.width * self.scaled.height + 7 * self.size.area()
+        // A copy of the picture, and what it is scaled to with and without its alpha.
+        4 * own.area() + 7 * self.size.area()
     }
 }
 
 /// `picture`, laid over white.
-pub(crate) fn over_white(picture: &RgbaImage) -> RgbImage {
-    RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
-        let [r, g, b, alpha] = picture[(x, y)].0;
-        Rgb([r, g, b].map(|value| mix(255, value, alpha)))
-    })
+pub(crate) fn over_white(picture: &DynamicImage, cancel: &Cancel) -> Result<RgbImage> {
+    let whole = Rect::whole(Size::of(picture));
+    raster::converted(picture, whole, cancel, fit::over_white)
 }
 
 /// A picture with a side of at most this many pixels is mirrored with its edge, as in diffusers.
@@ -89,7 +90,7 @@ fn source_of(at: u32, len: u32, own: u32, repeats_edge: bool) -> u32 {
 
 #[cfg(test)]
 mod tests {
-    use image::Rgba;
+    use image::{Rgb, Rgba};
 
     use super::*;
 
@@ -129,8 +130,9 @@ mod tests {
             .unwrap();
         let picture = Picture::from_bytes("cut-out", file.get_ref()).unwrap();
         let fit = ReferenceFit::cropped(Size::new(64, 64), 32, 16);
-        let fitted = fit.apply(&picture).unwrap();
+        let fitted = fit.apply(&picture, &Cancel::new()).unwrap();
         assert!(fitted.pixels().all(|pixel| pixel[1] == 0));
-        assert_eq!(over_white(&fitted)[(31, 0)], Rgb([255; 3]));
+        let flat = over_white(&fitted.into(), &Cancel::new()).unwrap();
+        assert_eq!(flat[(31, 0)], Rgb([255; 3]));
     }
 }

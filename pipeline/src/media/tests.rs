@@ -1,3 +1,4 @@
+use ggml_kernels::Cancel;
 use image::codecs::jpeg::JpegEncoder;
 use image::codecs::png::PngEncoder;
 use image::codecs::webp::WebPEncoder;
@@ -16,12 +17,15 @@ fn framing(width: usize, height: usize) -> Framing {
 }
 
 fn fitted(picture: &Picture, width: usize, height: usize) -> RgbImage {
-    framing(width, height).picture(picture, true).unwrap()
+    framing(width, height)
+        .picture(picture, true, &Cancel::new())
+        .unwrap()
 }
 
 fn fitted_mask(mask: &Picture, picture: &Picture, width: usize, height: usize) -> Vec<u8> {
     let picture_size = picture.contents().unwrap().size();
-    let fitted = framing(width, height).window_mask(mask, MaskMode::White, picture_size);
+    let fitted =
+        framing(width, height).window_mask(mask, MaskMode::White, picture_size, &Cancel::new());
     fitted.unwrap().into_raw()
 }
 
@@ -41,6 +45,14 @@ fn drawn(profile: Option<&ColorProfile>, pixel: impl Fn(u32, u32) -> [u8; 4]) ->
         .write_image(&pixels, 16, 16, ExtendedColorType::Rgba8)
         .unwrap();
     Picture::from_bytes("file", &file).unwrap()
+}
+
+/// `backdrop`, of 16 × 16, once a model has painted all of it with `pixel`.
+fn pasted(backdrop: &Backdrop<'_>, pixel: &[u8]) -> Finished {
+    let framing = &framing(16, 16);
+    let cancel = &Cancel::new();
+    let painted = Finished::cropped(pixel.repeat(256), pixel.len(), framing, cancel);
+    backdrop.paste(painted.unwrap(), framing, cancel).unwrap()
 }
 
 fn assert_near(found: &[u8], expected: [u8; 3]) {
@@ -236,8 +248,7 @@ fn the_model_sees_srgb_and_what_it_paints_is_put_in_the_picture_s_own_space() {
             has_alpha: true,
             mask: &GrayImage::from_fn(16, 16, |_, y| [if y == 15 { 255 } else { 0 }].into()),
         };
-        let painted = Finished::cropped(RED.repeat(256), 3, &framing(16, 16));
-        let output = backdrop.paste(&painted, &framing(16, 16)).unwrap();
+        let output = pasted(&backdrop, &RED);
         assert_eq!(output.pixels[..3 * 240], [r, g, b].repeat(240));
         assert_near(&output.pixels[3 * 240..], [r, g, b]);
         let alpha = output.alpha.unwrap();
@@ -349,7 +360,7 @@ fn a_mask_is_read_by_what_it_shows_or_not_at_all() {
             }
         });
         let mask = mask.contents().unwrap();
-        mask.survey
+        mask.survey()
             .mode(&mask.pixels, &image.contents().unwrap().pixels)
     };
     let clear = |_, _| CLEAR;
@@ -407,8 +418,8 @@ fn transparency_that_a_model_paints_replaces_the_picture_s_own() {
         has_alpha: false,
         mask: &GrayImage::from_fn(16, 16, |_, y| [share(y)].into()),
     };
-    let hidden_green = Finished::cropped([0, 255, 0, 0].repeat(256), 4, &framing(16, 16));
-    let output = backdrop.paste(&hidden_green, &framing(16, 16)).unwrap();
+    let hidden_green = [0, 255, 0, 0];
+    let output = pasted(&backdrop, &hidden_green);
     let alpha = output.alpha.unwrap();
     assert_eq!([alpha[0], alpha[16], alpha[32]], [255, 127, 0]);
     assert_eq!(output.pixels[..3 * 32], [200, 0, 0].repeat(32));
@@ -417,11 +428,15 @@ fn transparency_that_a_model_paints_replaces_the_picture_s_own() {
 #[test]
 fn a_model_that_takes_alpha_is_given_the_picture_s_own() {
     let picture = drawn(None, |x, _| [200, 0, 0, if x < 8 { 0 } else { 255 }]);
-    let whole = framing(16, 16).picture_with_alpha(&picture).unwrap();
+    let whole = framing(16, 16)
+        .picture_with_alpha(&picture, &Cancel::new())
+        .unwrap();
     assert_eq!(
         [whole[(0, 0)].0, whole[(15, 0)].0],
         [[200, 0, 0, 0], [200, 0, 0, 255]]
     );
-    let larger = framing(64, 64).picture_with_alpha(&picture).unwrap();
+    let larger = framing(64, 64)
+        .picture_with_alpha(&picture, &Cancel::new())
+        .unwrap();
     assert_eq!([larger[(0, 0)][3], larger[(63, 0)][3]], [0, 255]);
 }

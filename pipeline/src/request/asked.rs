@@ -6,7 +6,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::{Lora, Margins, MaskMode, Picture, Result, Sampler, Scheduler};
+use crate::{Cancel, Lora, Margins, MaskMode, Picture, Result, Sampler, Scheduler};
 
 /// One image to make. Whatever is `None` takes the model's default.
 ///
@@ -311,6 +311,14 @@ impl Request {
             if picture.size().is_none() {
                 *picture = read(picture.name())?;
             }
+        }
+        Ok(())
+    }
+
+    /// Looks over its mask, if that is read. It is the one part of checking a request that takes long.
+    pub(crate) fn survey_mask(&self, cancel: &Cancel) -> Result<()> {
+        if let Some(Ok(mask)) = self.mask.as_ref().map(Picture::contents) {
+            mask.survey_until(cancel)?;
         }
         Ok(())
     }

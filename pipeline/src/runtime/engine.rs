@@ -239,7 +239,7 @@ impl<B: Backend> BackendEngine<B> {
                 }
             };
             let posterior = timed(&mut seconds.encode, || {
-                Posterior::new(&run.backend, &**vae, clip, key.tile, observer)
+                Posterior::new(&run.backend, &**vae, clip, key.tile, run.cancel, observer)
             })?;
             // The plan is for one picture, so the next must not meet this one's scratch.
             run.backend.trim()?;
@@ -299,14 +299,15 @@ impl<B: Backend> BackendEngine<B> {
         };
         let denoised = timed(&mut seconds.denoise, || {
             let noise = Noise::seeded(settings.seed);
-            let start = Start::new(
+            let start = Start::until(
                 model.recipe(),
                 &model.space,
                 &shape.canvas,
                 images,
                 noise,
                 schedule.sigmas[0],
-            );
+                run.cancel,
+            )?;
             denoising.run(experts, start, observer)
         })?;
         seconds.denoise -= denoised.load_seconds;
@@ -327,7 +328,10 @@ impl<B: Backend> BackendEngine<B> {
         let vae = timed(&mut seconds.load, || {
             vaes.load(&run.vae, |_| run.bind_decoder())
         })?;
-        let grid = run.job.shape.canvas.grid;
+        let latent = decode::Latent {
+            tokens: latent,
+            grid: run.job.shape.canvas.grid,
+        };
         let tile = run.plan.stage(Stage::Decode).tile;
         timed(&mut seconds.decode, || {
             decode::run(
@@ -335,8 +339,8 @@ impl<B: Backend> BackendEngine<B> {
                 run.model,
                 &**vae,
                 latent,
-                grid,
                 tile,
+                run.cancel,
                 observer,
             )
         })

@@ -18,7 +18,7 @@ use crate::media::fit::Framing;
 use crate::request::prompt;
 use crate::sampling::schedule::Schedule;
 use crate::sampling::{cache, spacing};
-use crate::{Request, Result, Scheduler, Settings};
+use crate::{Cancel, Request, Result, Scheduler, Settings};
 
 pub(crate) struct Job<'a> {
     pub request: &'a Request,
@@ -128,9 +128,21 @@ impl<'a> Job<'a> {
 
     /// Fits the pictures, unless `last` has them. That costs time and memory, so it comes after the
     /// plan.
-    pub fn fit(&mut self, model: &Model, last: &mut Arc<FittedImages>) -> Result<()> {
+    pub fn fit(
+        &mut self,
+        model: &Model,
+        last: &mut Arc<FittedImages>,
+        cancel: &Cancel,
+    ) -> Result<()> {
         let inputs = model.recipe().image_inputs(&self.extent.canvas);
-        FittedImages::update(last, self.request, inputs, &self.extent, &model.space)?;
+        FittedImages::update(
+            last,
+            self.request,
+            inputs,
+            &self.extent,
+            &model.space,
+            cancel,
+        )?;
         self.images = last.clone();
         Ok(())
     }

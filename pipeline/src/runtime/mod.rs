@@ -8,6 +8,7 @@ mod gpus;
 pub(crate) mod host_memory;
 mod job;
 mod options;
+pub(crate) mod outpaint_advice;
 mod overhead;
 mod plan;
 mod probe;

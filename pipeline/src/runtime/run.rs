@@ -37,6 +37,8 @@ pub(super) struct RunContext<'a> {
 pub(super) struct Run<'a, B: Backend> {
     /// A handle that the run's flag stops.
     pub backend: B,
+    /// That flag, for the work on the host.
+    pub cancel: &'a Cancel,
     pub model: &'a Model,
     pub job: &'a Job<'a>,
     pub plan: &'a Plan,
@@ -96,6 +98,7 @@ impl<'a, B: Backend> Run<'a, B> {
         });
         Self {
             backend: backend.with_cancel(cancel.clone()),
+            cancel,
             model,
             job,
             plan,
@@ -178,7 +181,7 @@ impl<'a, B: Backend> Run<'a, B> {
         let patches = shown
             .references
             .iter()
-            .map(|picture| encode_references::patches(picture));
+            .map(|picture| encode_references::patches(picture, self.cancel));
         let streamed_share = self.encoder.plan.streamed_share;
         encode_references::run(&self.backend, self.model, streamed_share, patches)
     }

@@ -86,12 +86,10 @@ impl Runtime {
     }
 
     /// The memory that a request's pictures may take.
-    pub(crate) fn room_for_pictures(&self) -> u64 {
-        let mut state = self.lock();
-        state
-            .process_limit
-            .as_mut()
-            .map_or(u64::MAX, ProcessLimit::room)
+    pub(crate) fn room_for_pictures(&self, cancel: &Cancel) -> Result<u64> {
+        let mut state = self.take_turn(cancel)?;
+        let limit = state.process_limit.as_mut();
+        Ok(limit.map_or(u64::MAX, ProcessLimit::room))
     }
 
     pub(crate) fn plan(
@@ -117,7 +115,7 @@ impl Runtime {
     ) -> Result<Image> {
         let mut state = self.take_turn(cancel)?;
         let mut plan = state.plan(model, &job, last_plan, cancel)?;
-        job.fit(model, last_images)?;
+        job.fit(model, last_images, cancel)?;
         for note in &job.notes {
             observer.tell(Event::Note(note))?;
         }
@@ -163,7 +161,7 @@ impl Runtime {
 
         let finished = job
             .images
-            .finish(rendered.pixels, job.request, &job.extent)?;
+            .finish(rendered.pixels, job.request, &job.extent, cancel)?;
         let mut settings = job.settings;
         settings.encode_tile = plan.tile(Stage::EncodeImage);
         settings.decode_tile = plan.tile(Stage::Decode);

@@ -3,8 +3,10 @@
 
 use dit_models::Grid;
 use dit_models::autoencoders::LatentStatistics;
+use ggml_kernels::Cancel;
 use model_probe::Strides;
 
+use crate::Result;
 use crate::media::Size;
 
 /// All that relates a model's tokens to its VAE's latent pixels, and those to an image.
@@ -104,19 +106,27 @@ impl LatentSpace {
     }
 
     /// Rearranges freshly drawn noise into `[tokens, channels]`.
-    pub fn noise_to_tokens(&self, noise: Vec<f32>, grid: Grid) -> Vec<f32> {
+    pub fn noise_to_tokens(
+        &self,
+        noise: Vec<f32>,
+        grid: Grid,
+        cancel: &Cancel,
+    ) -> Result<Vec<f32>> {
         match self.layout.noise {
-            NoiseShape::Tokens => noise,
+            NoiseShape::Tokens => Ok(noise),
             NoiseShape::TokenPlanes => {
                 let mut rows = Vec::with_capacity(noise.len());
                 for token in 0..grid.tokens() {
+                    cancel.check()?;
                     rows.extend(noise[token..].iter().step_by(grid.tokens()));
                 }
-                rows
+                Ok(rows)
             }
             NoiseShape::PixelPlanes => {
                 let plane = self.pixel_grid(grid).tokens();
-                self.gather(grid, |place| noise[place.channel * plane + place.pixel])
+                self.gather(grid, cancel, |place| {
+                    noise[place.channel * plane + place.pixel]
+                })
             }
         }
     }
@@ -128,14 +138,15 @@ impl LatentSpace {
         tokens: &[f32],
         grid: Grid,
         statistics: &LatentStatistics,
-    ) -> Vec<f32> {
+        cancel: &Cancel,
+    ) -> Result<Vec<f32>> {
         let mut pixels = vec![0.0; tokens.len()];
-        self.visit(grid, |index, place| {
+        self.visit(grid, cancel, |index, place| {
             let entry = self.statistic(statistics, place);
             pixels[place.pixel * self.channels + place.channel] =
                 tokens[index] * statistics.std[entry] + statistics.mean[entry];
-        });
-        pixels
+        })?;
+        Ok(pixels)
     }
 
     /// The normalized `[tokens, channels]` of the VAE's `value` at each place.
@@ -143,19 +154,25 @@ impl LatentSpace {
         &self,
         grid: Grid,
         statistics: &LatentStatistics,
+        cancel: &Cancel,
         value: impl Fn(Place) -> f32,
-    ) -> Vec<f32> {
-        self.gather(grid, |place| {
+    ) -> Result<Vec<f32>> {
+        self.gather(grid, cancel, |place| {
             let entry = self.statistic(statistics, place);
             (value(place) - statistics.mean[entry]) / statistics.std[entry]
         })
     }
 
     /// `[tokens, channels]` of the `value` at each place.
-    pub fn gather(&self, grid: Grid, value: impl Fn(Place) -> f32) -> Vec<f32> {
+    pub fn gather(
+        &self,
+        grid: Grid,
+        cancel: &Cancel,
+        value: impl Fn(Place) -> f32,
+    ) -> Result<Vec<f32>> {
         let mut values = Vec::with_capacity(grid.tokens() * self.token_channels());
-        self.visit(grid, |_, place| values.push(value(place)));
-        values
+        self.visit(grid, cancel, |_, place| values.push(value(place)))?;
+        Ok(values)
     }
 
     /// Statistics have an entry for each value of a token, or one for each of the VAE's channels.
@@ -168,7 +185,7 @@ impl LatentSpace {
     }
 
     /// Goes through `[tokens, channels]` in order, giving each value's index and place.
-    fn visit(&self, grid: Grid, mut each: impl FnMut(usize, Place)) {
+    fn visit(&self, grid: Grid, cancel: &Cancel, mut each: impl FnMut(usize, Place)) -> Result<()> {
         let patch = self.patch;
         let line = grid.width * patch;
         let place_in_first_token = |column| {
@@ -187,6 +204,7 @@ impl LatentSpace {
             .map(place_in_first_token)
             .collect();
         for token in 0..grid.tokens() {
+            cancel.check()?;
             // Frames follow one another, so their rows can be counted straight through.
             let corner = (token / grid.width * line + token % grid.width) * patch;
             for &place in &places {
@@ -197,6 +215,7 @@ impl LatentSpace {
                 );
             }
         }
+        Ok(())
     }
 }
 
@@ -241,9 +260,11 @@ mod tests {
                 strides,
                 upscale: 1,
             };
-            let tokens = space.noise_to_tokens(planes.clone(), grid);
+            let cancel = &Cancel::new();
+            let tokens = space.noise_to_tokens(planes.clone(), grid, cancel).unwrap();
             assert_eq!(tokens[..8], first_token);
-            assert_eq!(space.tokens_to_pixels(&tokens, grid, &statistics), expected);
+            let pixels = space.tokens_to_pixels(&tokens, grid, &statistics, cancel);
+            assert_eq!(pixels.unwrap(), expected);
         }
     }
 }

@@ -1,9 +1,12 @@
 //! The starting noise: `torch.randn` in float32 from a seeded CPU generator.
 
 use dit_models::Grid;
+use ggml_kernels::Cancel;
 use rand_mt::Mt;
 
 use super::latent::LatentSpace;
+use crate::Result;
+use crate::media::raster::PIECE;
 
 /// PyTorch turns uniform values into normal ones in blocks of this many.
 const BLOCK: usize = 16;
@@ -27,12 +30,33 @@ impl Noise {
         }
     }
 
+    /// [`Self::draw`], unless it is cancelled.
+    pub fn draw_until(&mut self, count: usize, cancel: &Cancel) -> Result<Vec<f32>> {
+        let Self::Seeded(generator) = self else {
+            return Ok(self.draw(count));
+        };
+        // Whole blocks come out the same in any pieces, and the last piece has the ragged end.
+        const { assert!(PIECE.is_multiple_of(BLOCK)) };
+        let mut values = Vec::with_capacity(count);
+        while values.len() < count {
+            cancel.check()?;
+            let left = count - values.len();
+            values.extend(generator.randn(if left < 2 * PIECE { left } else { PIECE }));
+        }
+        Ok(values)
+    }
+
     /// A whole latent, `[tokens, channels]`, drawn in the shape in which diffusers draws it.
-    pub fn draw_latent(&mut self, space: &LatentSpace, grid: Grid) -> Vec<f32> {
-        let drawn = self.draw(grid.tokens() * space.token_channels());
+    pub fn draw_latent(
+        &mut self,
+        space: &LatentSpace,
+        grid: Grid,
+        cancel: &Cancel,
+    ) -> Result<Vec<f32>> {
+        let drawn = self.draw_until(grid.tokens() * space.token_channels(), cancel)?;
         match self {
-            Self::Seeded(_) => space.noise_to_tokens(drawn, grid),
-            Self::Zeros => drawn,
+            Self::Seeded(_) => space.noise_to_tokens(drawn, grid, cancel),
+            Self::Zeros => Ok(drawn),
         }
     }
 }
@@ -94,6 +118,16 @@ mod tests {
         let values = Generator::new(42).randn(64);
         assert_close(&values[..3], &[1.926915, 1.487284, 0.900717]);
         assert_close(&values[61..], &[1.844594, -1.184537, 1.383549]);
+    }
+
+    #[test]
+    fn noise_that_is_drawn_in_pieces_is_the_same_and_can_be_cancelled() {
+        let count = 3 * PIECE + 5;
+        let cancel = Cancel::new();
+        let in_pieces = Noise::seeded(1).draw_until(count, &cancel).unwrap();
+        assert!(in_pieces == Noise::seeded(1).draw(count));
+        cancel.cancel();
+        assert!(Noise::seeded(1).draw_until(count, &cancel).is_err());
     }
 
     #[test]

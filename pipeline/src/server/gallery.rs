@@ -20,7 +20,7 @@ use super::refusal::{Answer, Fault, Refusal};
 use super::reply;
 use super::state::{Shared, blocking};
 use crate::media::{Size, alpha, png, record, still};
-use crate::{FileFormat, Picture, Result, Settings};
+use crate::{Cancel, FileFormat, Picture, Result, Settings};
 
 pub(super) const PREFIX: &str = "/outputs/";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -216,7 +216,7 @@ fn thumbnail(path: &Path) -> Result<Vec<u8>> {
     let side = THUMBNAIL_SIDE.min(whole.width().max(whole.height()));
     let small = whole.thumbnail(side, side).into_rgba8();
     let size = Size::of(&small);
-    let (pixels, coverage) = alpha::separate(small.into_raw(), 4);
+    let (pixels, coverage) = alpha::separate(small.into_raw(), 4, &Cancel::new())?;
     let frames = png::Frames {
         pixels: &pixels,
         alpha: coverage.as_deref(),

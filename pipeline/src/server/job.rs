@@ -35,6 +35,7 @@ pub(super) enum Previews {
     EachStep,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Output {
     pub format: FileFormat,
     /// From 0 to 100.

@@ -106,6 +106,7 @@ impl From<Error> for Refusal {
             (&Error::DoesNotFit { fitting_size, .. }, _) => Fault::DoesNotFit {
                 fitting: fitting_size,
             },
+            (Error::OutpaintDoesNotFit { .. }, _) => Fault::DoesNotFit { fitting: None },
             (Error::Write { .. }, _) => Fault::Server,
             (_, ErrorKind::Request) => Fault::Invalid,
             (_, ErrorKind::Cancelled) => Fault::Cancelled,
@@ -137,6 +138,7 @@ fn field_of(error: &Error) -> Option<&'static str> {
         Error::Picture { name, .. } => named_first(name),
         Error::Lora(_) => Some("loras"),
         Error::DoesNotFit { .. } => Some("width"),
+        Error::OutpaintDoesNotFit { .. } => Some("outpaint"),
         Error::Unsuited(message) => {
             named_first(&message.cause).or_else(|| message.hints.iter().find_map(hinted))
         }

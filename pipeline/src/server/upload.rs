@@ -7,7 +7,7 @@ use super::limits::{ALL_UPLOAD_PIXELS, UPLOAD_PIXELS, UPLOADS};
 use super::refusal::{Answer, Fault, Refusal};
 use crate::{Picture, Request, Result};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Uploads {
     /// Each under the name of the [unread](Picture::unread) picture that stands for it.
     files: Vec<(String, Bytes)>,

@@ -7,12 +7,13 @@ use std::{fs, thread};
 
 use super::fields;
 use super::folders::Folders;
-use super::job::{Background, Job, Made, MadeFile, Previews, Update};
+use super::job::{Background, Job, Made, MadeFile, Output, Previews, Update};
 use super::models::{Models, lock};
 use super::options::ServerEvent;
 use super::queue::{Client, Entry, Progress, Queue};
 use super::refusal::{Answer, Fault};
 use crate::batch::{Clock, slug, work};
+use crate::media::aside::Aside;
 use crate::media::{alpha, writes};
 use crate::request::image::check_format;
 use crate::{
@@ -27,6 +28,8 @@ pub(super) struct Worker<'a> {
     pub observer: &'a mut (dyn FnMut(ServerEvent<'_>) + Send),
     /// The names of the models whose files are hashed, or being hashed.
     pub hashed: Vec<String>,
+    /// Where pictures are decoded and encoded.
+    pub codecs: Aside,
 }
 
 /// A job that is running.
@@ -96,7 +99,7 @@ impl Worker<'_> {
         let job = &entry.job;
 
         // All that can be refused is, before the first step.
-        let mut request = read_request(job, pipeline)?;
+        let mut request = self.read_request(job, pipeline, &entry.cancel)?;
         if job.output.background == Background::Transparent {
             ask_for_transparency(&mut request, pipeline, &entry.client);
         }
@@ -110,7 +113,7 @@ impl Worker<'_> {
         if job.output.is_saved {
             self.check_output_folder()?;
         }
-        let plan = pipeline.plan(&request)?;
+        let plan = pipeline.plan_until(&request, &entry.cancel)?;
         self.hash_files(&job.model.id, &settings);
 
         entry.client.send(Update::Accepted);
@@ -132,17 +135,36 @@ impl Worker<'_> {
             request.seed = Some(settings.seed.wrapping_add(index as u64));
             let later = (job.count - 1 - index) as f64;
             run.clock.begin(&settings, &plan, later * work(&settings));
-            let mut image = run.generate(pipeline, &request, index)?;
+            let image = run.generate(pipeline, &request, index)?;
 
             let model = &job.model.id;
             (self.observer)(ServerEvent::Made {
                 model,
                 image: &image,
             });
-            let made = self.finish(job, index, &mut image)?;
+            let made = self.finish(job, index, image, &entry.cancel)?;
             entry.client.send(Update::Image(made.into()));
         }
         Ok(())
+    }
+
+    /// The job's request, with its pictures decoded.
+    fn read_request(&mut self, job: &Job, pipeline: &Pipeline, cancel: &Cancel) -> Result<Request> {
+        let mut request = job.request.clone();
+        request.previews = job.previews != Previews::Spread(0);
+        let room = pipeline.runtime().room_for_pictures(cancel)?;
+        let uploads = job.uploads.clone();
+        let mut request = self.codecs.run(cancel, move || {
+            uploads.read_into(&mut request, room)?;
+            Ok(request)
+        })?;
+        if let Some(mask) = &request.mask
+            && mask.contents()?.survey_until(cancel)?.has_transparency()
+            && job.erased_is_repainted
+        {
+            request.mask_mode.get_or_insert(MaskMode::Transparent);
+        }
+        Ok(request)
     }
 
     fn check_output_folder(&self) -> Result<()> {
@@ -161,17 +183,17 @@ impl Worker<'_> {
         }
     }
 
-    fn finish(&self, job: &Job, index: usize, image: &mut Image) -> Result<Made> {
-        let output = &job.output;
-        let is_opaque =
-            output.background == Background::Opaque || output.format == FileFormat::Jpeg;
-        if let Some(coverage) = image.alpha.take_if(|_| is_opaque) {
-            alpha::flatten(&mut image.pixels, &coverage);
-        }
-        let bytes = match (output.format, output.jpeg_quality) {
-            (FileFormat::Jpeg, Some(quality)) => image.to_jpeg(quality)?,
-            (format, _) => image.encode(format)?,
-        };
+    fn finish(
+        &mut self,
+        job: &Job,
+        index: usize,
+        mut image: Image,
+        cancel: &Cancel,
+    ) -> Result<Made> {
+        let output = job.output;
+        let (bytes, image) = self
+            .codecs
+            .run(cancel, move || Ok((encode(&mut image, output)?, image)))?;
         let file = match output.is_saved {
             true => MadeFile::Saved(self.save(&image.settings, output.format, &bytes)?),
             false => MadeFile::Bytes(bytes.into()),
@@ -205,19 +227,16 @@ impl Worker<'_> {
     }
 }
 
-/// The job's request, with its pictures decoded.
-fn read_request(job: &Job, pipeline: &Pipeline) -> Result<Request> {
-    let mut request = job.request.clone();
-    request.previews = job.previews != Previews::Spread(0);
-    let room = pipeline.runtime().room_for_pictures();
-    job.uploads.read_into(&mut request, room)?;
-    if let Some(mask) = request.mask.as_ref().filter(|_| job.erased_is_repainted) {
-        let mask = mask.contents()?;
-        if mask.survey.has_transparency(&mask.pixels) {
-            request.mask_mode.get_or_insert(MaskMode::Transparent);
-        }
+/// The file of `image`, which loses its alpha if that is to be opaque.
+fn encode(image: &mut Image, output: Output) -> Result<Vec<u8>> {
+    let is_opaque = output.background == Background::Opaque || output.format == FileFormat::Jpeg;
+    if let Some(coverage) = image.alpha.take_if(|_| is_opaque) {
+        alpha::flatten(&mut image.pixels, &coverage);
     }
-    Ok(request)
+    match (output.format, output.jpeg_quality) {
+        (FileFormat::Jpeg, Some(quality)) => image.to_jpeg(quality),
+        (format, _) => image.encode(format),
+    }
 }
 
 fn ask_for_transparency(request: &mut Request, pipeline: &Pipeline, client: &Client) {

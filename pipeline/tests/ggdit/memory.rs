@@ -2,8 +2,8 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use ggdit::{
-    Checkpoint, Device, Error, Event, Image, ModelFiles, Options, Pipeline, Plan, Request, Stage,
-    StagePlan,
+    Checkpoint, Device, Error, Event, Image, ModelFiles, Options, Picture, Pipeline, Plan, Request,
+    Stage, StagePlan,
 };
 
 use crate::key_lists::KeyList;
@@ -173,6 +173,31 @@ fn a_refusal_comes_before_any_work_and_names_a_size_that_fits() {
     assert!(needed_bytes > 30_000_000 && width == height);
     assert!(pipeline.plan(&request("a star", width, 1)).is_ok());
     assert!(pipeline.plan(&request("a star", width + 16, 1)).is_err());
+}
+
+#[test]
+fn an_outpaint_s_refusal_names_margins_that_fit_and_a_smaller_picture_if_it_must() {
+    let mut pipeline = open(&ModelFiles::demo(), Some(12_000_000));
+    let outpainting = |(width, height): (usize, usize), margins: &str| {
+        let mut request = Request::new("a star");
+        request.image = Picture::from_rgb("grey", width, height, vec![99; 3 * width * height]).ok();
+        request.outpaint = margins.parse().ok();
+        request
+    };
+    for (size, margins, must_shrink) in [((32, 32), "48", false), ((112, 128), "right=16", true)] {
+        let refusal = pipeline.plan(&outpainting(size, margins));
+        let Err(Error::OutpaintDoesNotFit {
+            fitting_outpaint: Some(margins),
+            fitting_picture,
+            ..
+        }) = refusal
+        else {
+            panic!("{refusal:?}")
+        };
+        assert_eq!(fitting_picture.is_some(), must_shrink);
+        let advised = outpainting(fitting_picture.unwrap_or(size), &margins);
+        pipeline.plan(&advised).unwrap();
+    }
 }
 
 #[test]

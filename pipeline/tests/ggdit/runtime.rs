@@ -7,7 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ggdit::{
-    Cancel, Device, Error, Event, ModelFiles, Options, Pipeline, Precision, Request, Runtime, Stage,
+    Cancel, Device, Error, Event, ModelFiles, Options, Picture, Pipeline, Precision, Request,
+    Runtime, Stage,
 };
 
 use crate::support::{Folder, generate, open, request};
@@ -163,6 +164,26 @@ fn a_load_is_cancelled_and_leaves_no_half_of_a_model() {
     let image = generate(&mut pipeline, &request);
     assert_eq!(image.pixels, expected.pixels);
     assert_eq!(image.memory.peak_bytes, expected.memory.peak_bytes);
+}
+
+#[test]
+fn a_flag_that_is_set_before_the_reading_of_pictures_stops_it() {
+    let folder = Folder::new();
+    let pipeline = &mut open(&ModelFiles::demo(), None);
+    let path = folder.join("star.png");
+    generate(pipeline, &request("a star", 32, 1))
+        .save(&path)
+        .unwrap();
+
+    let mut request = request("a heart", 32, 1);
+    request.image = Some(Picture::unread("star"));
+    let cancel = Cancel::new();
+    let outcome = pipeline.read_pictures_until(&mut request, &cancel, |_| {
+        cancel.cancel();
+        Ok(path.clone())
+    });
+    assert!(matches!(outcome, Err(Error::Cancelled)));
+    assert_eq!(request.image.unwrap().size(), None);
 }
 
 #[test]

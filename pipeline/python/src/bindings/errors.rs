@@ -35,6 +35,11 @@ impl From<ggdit::Error> for Failure {
                 fitting_size,
                 ..
             } => OutOfMemoryError::new_err((text, needed_bytes, budget_bytes, fitting_size)),
+            ggdit::Error::OutpaintDoesNotFit {
+                needed_bytes,
+                budget_bytes,
+                ..
+            } => OutOfMemoryError::new_err((text, needed_bytes, budget_bytes)),
             other => match other.kind() {
                 ErrorKind::Request => RequestError::new_err(text),
                 ErrorKind::Files => ModelError::new_err(text),

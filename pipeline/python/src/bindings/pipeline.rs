@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use ggdit::store::{self, Component, Hub, Starter, Store};
-use ggdit::{Event, Request};
+use ggdit::{Cancel, Event, Request};
 use pyo3::prelude::*;
 use serde_json::json;
 
@@ -56,14 +56,14 @@ impl Pipeline {
     /// The plan, as JSON.
     fn plan(&mut self, py: Python<'_>, keywords: Keywords) -> Result<String> {
         py.detach(|| {
-            let request = self.request(&keywords)?;
+            let request = self.request(&keywords, &Cancel::new())?;
             to_json(&self.0.plan(&request)?)
         })
     }
 
     fn generate(&mut self, keywords: Keywords, listener: &Bound<'_, PyAny>) -> Result<Image> {
         worker::run(listener, |caller| {
-            let request = self.request(&keywords)?;
+            let request = self.request(&keywords, &caller.cancel)?;
             let image = self.0.generate_until(&request, &caller.cancel, |event| {
                 tell(caller, event);
                 ControlFlow::Continue(())
@@ -74,9 +74,10 @@ impl Pipeline {
 }
 
 impl Pipeline {
-    fn request(&self, keywords: &Keywords) -> Result<Request> {
-        let mut request = keywords.request()?;
-        self.0.read_pictures(&mut request, |path| Ok(path.into()))?;
+    fn request(&self, keywords: &Keywords, cancel: &Cancel) -> Result<Request> {
+        let mut request = keywords.request(cancel)?;
+        self.0
+            .read_pictures_until(&mut request, cancel, |path| Ok(path.into()))?;
         Ok(request)
     }
 }

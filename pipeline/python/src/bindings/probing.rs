@@ -1,7 +1,7 @@
 //! `ggdit.probe`.
 
-use ggdit::Picture;
 use ggdit::store::{self, Hub, Store};
+use ggdit::{Cancel, Picture};
 use pyo3::prelude::*;
 
 use super::errors::{Result, to_json, worded};
@@ -13,7 +13,7 @@ use super::request::Keywords;
 pub fn probe(py: Python<'_>, model: Model, keywords: Keywords) -> Result<String> {
     py.detach(|| {
         let options = model.options()?;
-        let mut request = keywords.request()?;
+        let mut request = keywords.request(&Cancel::new())?;
         request.read_pictures(|path| Picture::open(path))?;
         let mut files = model.files()?;
         let file = store::open_header(&mut files, &Hub::from_env())?;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ggdit::{Picture, Request};
+use ggdit::{Cancel, Picture, Request};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use serde::de::{self, Deserialize, Visitor};
@@ -19,10 +19,10 @@ pub struct Keywords {
 
 impl Keywords {
     /// The pictures that are paths are left unread.
-    pub fn request(&self) -> Result<Request> {
+    pub fn request(&self, cancel: &Cancel) -> Result<Request> {
         let mut request = parse(&self.json)?;
         request.read_pictures(|name| match self.pictures.get(name) {
-            Some(file) => Picture::from_bytes(name, file),
+            Some(file) => Picture::from_bytes_until(name, file.to_vec(), cancel),
             None => Ok(Picture::unread(name)),
         })?;
         Ok(request)

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use dit_models::Grid;
+use ggml_kernels::Cancel;
 
 use super::encode_image::Posterior;
+use crate::Result;
 use crate::families::Recipe;
 use crate::families::pictures::{Canvas, EncodedImages, Encoding, ImageInput, Source};
 use crate::request::PictureRole;
@@ -34,6 +36,8 @@ pub(crate) struct Start {
     pub extra_channels: Option<Vec<f32>>,
     /// How many of the first latent frames are given, and have no noise.
     pub clean_frames: usize,
+    /// For what the steps do on the host.
+    pub cancel: Cancel,
 }
 
 /// A reference's clean latent.
@@ -44,20 +48,34 @@ pub(crate) struct ReferenceLatent {
 }
 
 impl Start {
-    /// The start of steps from `sigma`. `images` follow [`Recipe::image_inputs`].
+    /// [`Self::until`] without a flag, for a plan: zeros take no time.
     pub fn new(
+        recipe: &dyn Recipe,
+        space: &LatentSpace,
+        canvas: &Canvas,
+        images: &[(ImageInput, PreparedImage<'_>)],
+        noise: Noise,
+        sigma: f32,
+    ) -> Self {
+        let start = Self::until(recipe, space, canvas, images, noise, sigma, &Cancel::new());
+        start.expect("nothing can set its flag")
+    }
+
+    /// The start of steps from `sigma`. `images` follow [`Recipe::image_inputs`].
+    pub fn until(
         recipe: &dyn Recipe,
         space: &LatentSpace,
         canvas: &Canvas,
         images: &[(ImageInput, PreparedImage<'_>)],
         mut noise: Noise,
         sigma: f32,
-    ) -> Self {
+        cancel: &Cancel,
+    ) -> Result<Self> {
         // diffusers draws the pictures' latents first, and then the noise.
         let mut encoded = EncodedImages::default();
         let mut references = Vec::new();
         for (input, image) in images {
-            let values = image.to_tokens(input, recipe, space, &mut noise);
+            let values = image.to_tokens(input, recipe, space, &mut noise, cancel)?;
             if let Source::Picture(PictureRole::Reference(_)) = input.source {
                 let grid = input.grid(space);
                 references.push(ReferenceLatent { values, grid });
@@ -67,13 +85,14 @@ impl Start {
         }
         let conditioning = recipe.condition(&encoded, canvas, space);
         let mut start = Self {
-            latent: noise.draw_latent(space, canvas.grid),
+            latent: noise.draw_latent(space, canvas.grid, cancel)?,
             noise,
             inpaint: None,
             control: conditioning.control,
             references,
             extra_channels: conditioning.extra_channels,
             clean_frames: 0,
+            cancel: cancel.clone(),
         };
         if let Some(clean) = conditioning.start {
             start.mix_in(&clean, conditioning.repainted, sigma);
@@ -81,7 +100,7 @@ impl Start {
         if let Some(clean) = conditioning.first_frame {
             start.hold_first_frame(&clean);
         }
-        start
+        Ok(start)
     }
 
     /// Starts from `clean` under the noise of `sigma`, and keeps what is not `repainted`.
@@ -111,24 +130,25 @@ impl PreparedImage<'_> {
         recipe: &dyn Recipe,
         space: &LatentSpace,
         noise: &mut Noise,
-    ) -> Vec<f32> {
+        cancel: &Cancel,
+    ) -> Result<Vec<f32>> {
         let grid = input.grid(space);
         let posterior = match self {
             Self::Posterior(posterior) => posterior,
             Self::Mask(repainted) => {
-                return space.gather(grid, |place| f32::from(repainted[place.pixel]));
+                return space.gather(grid, cancel, |place| f32::from(repainted[place.pixel]));
             }
-            Self::Zeros => return vec![0.0; grid.tokens() * space.token_channels()],
+            Self::Zeros => return Ok(vec![0.0; grid.tokens() * space.token_channels()]),
         };
         let statistics = recipe.statistics(&posterior.statistics);
         if input.encoding != Encoding::Sample || !posterior.is_variational {
-            return space.normalized(grid, &statistics, |place| posterior.mean(place));
+            return space.normalized(grid, &statistics, cancel, |place| posterior.mean(place));
         }
 
         // [channels, latent pixels]
         let plane = space.pixel_grid(grid).tokens();
-        let drawn = noise.draw(space.channels * plane);
-        space.normalized(grid, &statistics, |place| {
+        let drawn = noise.draw_until(space.channels * plane, cancel)?;
+        space.normalized(grid, &statistics, cancel, |place| {
             posterior.mean(place)
                 + posterior.std(place) * drawn[place.channel * plane + place.pixel]
         })

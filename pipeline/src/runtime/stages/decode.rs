@@ -2,28 +2,35 @@
 
 use dit_models::Grid;
 use dit_models::autoencoders::Autoencoder;
-use ggml_kernels::{Backend, Element, Tensor};
+use ggml_kernels::{Backend, Cancel, Element, Tensor};
 
 use super::finite::require_finite;
 use super::tiles::{Resolution, Tiling};
 use crate::load::Model;
+use crate::media::raster::PIECE;
 use crate::request::Observer;
 use crate::{Event, Result, Stage};
 
-/// Decodes the sampler's `[tokens, channels]` over `grid`, in tiles of at most `tile` pixels a
-/// side.
+/// The sampler's result.
+pub(crate) struct Latent<'a> {
+    /// `[tokens, channels]`
+    pub tokens: &'a [f32],
+    pub grid: Grid,
+}
+
+/// Decodes `latent` in tiles of at most `tile` pixels a side.
 pub(crate) fn run<B: Backend>(
     backend: &B,
     model: &Model,
     vae: &dyn Autoencoder<B>,
-    tokens: &[f32],
-    grid: Grid,
+    Latent { tokens, grid }: Latent<'_>,
     tile: Option<usize>,
+    cancel: &Cancel,
     observer: &mut Observer<'_>,
 ) -> Result<Vec<u8>> {
     let space = &model.space;
     let statistics = model.recipe().statistics(vae.statistics());
-    let latent = space.tokens_to_pixels(tokens, grid, &statistics);
+    let latent = space.tokens_to_pixels(tokens, grid, &statistics, cancel)?;
     let grid = space.pixel_grid(grid);
     let tiling = tile.map(|side| Tiling::new(grid, side / space.strides.spatial));
 
@@ -31,7 +38,10 @@ pub(crate) fn run<B: Backend>(
     let mut done = 0;
     let mut download = |frame: Tensor<B>| -> Result<_> {
         let pixels = backend.download(&frame)?;
-        require_finite(&pixels, Stage::Decode, None)?;
+        for piece in pixels.chunks(PIECE) {
+            cancel.check()?;
+            require_finite(piece, Stage::Decode, None)?;
+        }
         done += 1;
         if total > 1 {
             observer.tell(Event::Tile { done, total })?;
@@ -39,11 +49,10 @@ pub(crate) fn run<B: Backend>(
         Ok(pixels)
     };
 
+    let mut bytes = Vec::new();
     let Some(tiling) = tiling else {
-        let mut bytes = Vec::new();
         on_device(backend, vae, &latent, grid, |frame| {
-            bytes.extend(download(frame)?.into_iter().map(to_byte));
-            Ok(())
+            append_as_bytes(&mut bytes, &download(frame)?, cancel)
         })?;
         return Ok(bytes);
     };
@@ -55,7 +64,7 @@ pub(crate) fn run<B: Backend>(
         scale: space.strides.spatial * space.upscale,
         channels: vae.pixel_channels(),
     };
-    let blended = tiling.map(&latent, from, to, |tile| {
+    let blended = tiling.map(&latent, from, to, cancel, |tile| {
         let mut frames = Vec::new();
         on_device(backend, vae, tile, tiling.tile(), |frame| {
             frames.extend(download(frame)?);
@@ -63,7 +72,17 @@ pub(crate) fn run<B: Backend>(
         })?;
         Ok(frames)
     })?;
-    Ok(blended.into_iter().map(to_byte).collect())
+    append_as_bytes(&mut bytes, &blended, cancel)?;
+    Ok(bytes)
+}
+
+fn append_as_bytes(bytes: &mut Vec<u8>, values: &[f32], cancel: &Cancel) -> Result<()> {
+    bytes.reserve(values.len());
+    for piece in values.chunks(PIECE) {
+        cancel.check()?;
+        bytes.extend(piece.iter().copied().map(to_byte));
+    }
+    Ok(())
 }
 
 /// From [-1, 1]. The cast saturates, which is the clamp.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use dit_models::Grid;
 use dit_models::transformers::{Conditioning, Control, Denoiser, Reference, Transformer};
-use ggml_kernels::{Backend, Download, Element, Tensor};
+use ggml_kernels::{Backend, Cancel, Download, Element, Tensor};
 
 use super::condition::Start;
 use super::encode::Embedding;
@@ -82,6 +82,7 @@ impl<B: Backend> Denoising<'_, B> {
         let mut reporter = StepReporter {
             steps: self.schedule.cfg.len(),
             previewer: self.previewer.as_ref(),
+            cancel: start.cancel.clone(),
             last_step_ended: began,
             so_far: Denoised {
                 latent: std::mem::take(&mut start.latent),
@@ -121,10 +122,11 @@ impl<B: Backend> Denoising<'_, B> {
             inpaint,
             noise,
         } = trajectory;
+        let cancel = reporter.cancel.clone();
         let draw_noise = &|| {
             noise
                 .borrow_mut()
-                .draw_latent(self.space, self.shape.canvas.grid)
+                .draw_latent(self.space, self.shape.canvas.grid, &cancel)
         };
         let new_cache = |threshold| StepCache::new(threshold, self.schedule.cfg.len());
         let mut flow = GuidedFlow::new(backend, denoiser, self.shape.cache.map(new_cache));
@@ -243,6 +245,7 @@ struct StepResult<B: Backend> {
 struct StepReporter<'a, B: Backend> {
     steps: usize,
     previewer: Option<&'a Previewer<B>>,
+    cancel: Cancel,
     last_step_ended: Instant,
     so_far: Denoised,
 }
@@ -269,7 +272,8 @@ impl<B: Backend> StepReporter<'_, B> {
         })?;
 
         if let (Some(previewer), Some(clean)) = (self.previewer, result.clean) {
-            observer.tell(Event::Preview(&previewer.preview(&clean.finish()?)?))?;
+            let preview = previewer.preview(&clean.finish()?, &self.cancel)?;
+            observer.tell(Event::Preview(&preview))?;
         }
         Ok(())
     }

@@ -2,13 +2,13 @@
 
 use dit_models::Grid;
 use dit_models::autoencoders::{Autoencoder, LatentStatistics};
-use ggml_kernels::{Backend, Element, Tensor};
-use image::DynamicImage;
+use ggml_kernels::{Backend, Cancel, Element, Tensor};
 
 use super::clip::Clip;
 use super::finite::require_finite;
 use super::tiles::{Resolution, Tiling};
 use crate::media::Size;
+use crate::media::raster::PIECE;
 use crate::request::Observer;
 use crate::sampling::latent::Place;
 use crate::{Event, Result, Stage};
@@ -31,6 +31,7 @@ impl Posterior {
         vae: &dyn Autoencoder<B>,
         clip: &Clip,
         tile: Option<usize>,
+        cancel: &Cancel,
         observer: &mut Observer<'_>,
     ) -> Result<Self> {
         let scale = vae.downsampling();
@@ -41,8 +42,7 @@ impl Posterior {
             height: size.height / scale,
             width: size.width / scale,
         };
-        let values = |picture| signed_values(picture, vae.pixel_channels());
-        let ends: Vec<f32> = clip.ends().flat_map(values).collect();
+        let ends = signed_values(clip, vae.pixel_channels(), cancel)?;
         let tiling = tile.map(|side| Tiling::new(grid, side / scale));
 
         let total = grid.frames * tiling.as_ref().map_or(1, Tiling::count);
@@ -71,7 +71,7 @@ impl Posterior {
                     scale: 1,
                     channels: 2 * channels,
                 };
-                tiling.map(&ends, from, to, |tile| encode(tile, tiling.tile()))?
+                tiling.map(&ends, from, to, cancel, |tile| encode(tile, tiling.tile()))?
             }
         };
         require_finite(&moments, Stage::EncodeImage, None)?;
@@ -99,17 +99,26 @@ impl Posterior {
     }
 }
 
-/// An RGB or RGBA `picture` in [-1, 1], with so many `channels`. An alpha that it lacks is opaque.
-fn signed_values(picture: &DynamicImage, channels: usize) -> Vec<f32> {
-    let own = usize::from(picture.color().channel_count());
-    let mut values = vec![1.0; Size::of(picture).area() * channels];
-    let pixels = picture.as_bytes().chunks_exact(own);
-    for (signed, bytes) in values.chunks_exact_mut(channels).zip(pixels) {
-        for (value, &byte) in signed.iter_mut().zip(bytes) {
-            *value = f32::from(byte) / 127.5 - 1.0;
+/// The ends of `clip` in [-1, 1], with so many `channels`. An alpha that they lack is opaque.
+fn signed_values(clip: &Clip, channels: usize, cancel: &Cancel) -> Result<Vec<f32>> {
+    let area = Size::of(&*clip.first).area();
+    let mut values = Vec::with_capacity(clip.ends().count() * area * channels);
+    let signed = |&byte: &u8| f32::from(byte) / 127.5 - 1.0;
+    for picture in clip.ends() {
+        let own = usize::from(picture.color().channel_count());
+        for piece in picture.as_bytes().chunks(own * PIECE) {
+            cancel.check()?;
+            if own == channels {
+                values.extend(piece.iter().map(signed));
+                continue;
+            }
+            for pixel in piece.chunks_exact(own) {
+                values.extend(pixel.iter().map(signed));
+                values.push(1.0);
+            }
         }
     }
-    values
+    Ok(values)
 }
 
 /// All the device's work for one tile, whose extent is `grid` in latent pixels. `ends` has the

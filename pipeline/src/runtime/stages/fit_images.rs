@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ggml_kernels::Cancel;
 use image::{DynamicImage, GrayImage};
 
 use super::clip::Clip;
@@ -62,6 +63,7 @@ impl FittedImages {
         inputs: Vec<ImageInput>,
         extent: &Extent,
         space: &LatentSpace,
+        cancel: &Cancel,
     ) -> Result<()> {
         let hash = |picture: &Picture| picture.hash().map(String::from);
         let key = Key {
@@ -76,13 +78,13 @@ impl FittedImages {
         if last.key.as_ref() != Some(&key) {
             // The old and the new are never held together.
             *last = Arc::default();
-            *last = Self::new(request, key, space)?.into();
+            *last = Self::new(request, key, space, cancel)?.into();
         }
         Ok(())
     }
 
-    fn new(request: &Request, key: Key, space: &LatentSpace) -> Result<Self> {
-        let extend = |margins| as_inpainting(request, margins, key.mask_mode);
+    fn new(request: &Request, key: Key, space: &LatentSpace, cancel: &Cancel) -> Result<Self> {
+        let extend = |margins| as_inpainting(request, margins, key.mask_mode, cancel);
         let extended = key.margins.map(extend).transpose()?;
         let request = extended.as_ref().unwrap_or(request);
         let mask_mode = request.mask_mode.or(key.mask_mode);
@@ -90,11 +92,17 @@ impl FittedImages {
         let mask_in = |framing: &Framing| {
             let picture_size = given(request, PictureRole::Start)?.contents()?.size();
             let mode = mask_mode.unwrap_or(MaskMode::White);
-            framing.window_mask(given(request, PictureRole::Mask)?, mode, picture_size)
+            framing.window_mask(
+                given(request, PictureRole::Mask)?,
+                mode,
+                picture_size,
+                cancel,
+            )
         };
         let has_alpha = |role| role != PictureRole::Start || has_own_alpha(request, mask_mode);
-        let picture_in =
-            |framing: &Framing, role| framing.picture(given(request, role)?, has_alpha(role));
+        let picture_in = |framing: &Framing, role| {
+            framing.picture(given(request, role)?, has_alpha(role), cancel)
+        };
         let window_mask = request
             .mask
             .as_ref()
@@ -109,14 +117,14 @@ impl FittedImages {
                 false => Framing::whole(input.size, 1),
             };
             let canvas_mask = || match &window_mask {
-                Some(mask) if is_the_canvas => Ok(framing.canvas_mask(mask)),
+                Some(mask) if is_the_canvas => framing.canvas_mask(mask, cancel),
                 _ => mask_in(&framing),
             };
             let fitted = match input.source {
                 Source::Picture(role) if input.encoding == Encoding::Mask => {
                     let side = space.strides.spatial;
                     let repainted = match key.margins {
-                        Some(_) => generous_latent_mask(&canvas_mask()?, side),
+                        Some(_) => generous_latent_mask(&canvas_mask()?, side, cancel)?,
                         None => latent_mask(&canvas_mask()?, side),
                     };
                     if !repainted.contains(&true) {
@@ -125,14 +133,14 @@ impl FittedImages {
                     Fitted::Mask(repainted)
                 }
                 Source::Picture(role @ PictureRole::Reference(index)) => {
-                    let fitted = key.references[index].apply(given(request, role)?)?;
+                    let fitted = key.references[index].apply(given(request, role)?, cancel)?;
                     match key.keeps_alpha {
                         true => Fitted::pixels(fitted),
-                        false => Fitted::pixels(reference::over_white(&fitted)),
+                        false => Fitted::pixels(reference::over_white(&fitted.into(), cancel)?),
                     }
                 }
                 Source::Picture(role) if key.keeps_alpha && has_alpha(role) => {
-                    Fitted::pixels(framing.picture_with_alpha(given(request, role)?)?)
+                    Fitted::pixels(framing.picture_with_alpha(given(request, role)?, cancel)?)
                 }
                 Source::Picture(role) => Fitted::pixels(picture_in(&framing, role)?),
                 Source::Video { latent_frames } => {
@@ -148,7 +156,7 @@ impl FittedImages {
                 }
                 Source::MaskedStart => {
                     let start = picture_in(&framing, PictureRole::Start)?;
-                    Fitted::pixels(fit::greyed(start, &canvas_mask()?))
+                    Fitted::pixels(fit::greyed(start, &canvas_mask()?, cancel)?)
                 }
             };
             inputs.push((input, fitted));
@@ -182,10 +190,16 @@ impl FittedImages {
     }
 
     /// Crops the `decoded` canvas. After inpainting, pastes that into the picture.
-    pub fn finish(&self, decoded: Vec<u8>, request: &Request, extent: &Extent) -> Result<Finished> {
+    pub fn finish(
+        &self,
+        decoded: Vec<u8>,
+        request: &Request,
+        extent: &Extent,
+        cancel: &Cancel,
+    ) -> Result<Finished> {
         let request = self.extended.as_ref().unwrap_or(request);
         let framing = &extent.framing.decoded(extent.upscale);
-        let painted = Finished::cropped(decoded, extent.pixel_channels, framing);
+        let painted = Finished::cropped(decoded, extent.pixel_channels, framing, cancel)?;
         let (Some(picture), Some(mask)) = (&request.image, &self.window_mask) else {
             return Ok(painted);
         };
@@ -194,7 +208,7 @@ impl FittedImages {
             has_alpha: has_own_alpha(request, extent.mask_mode),
             mask,
         };
-        backdrop.paste(&painted, framing)
+        backdrop.paste(painted, framing, cancel)
     }
 }
 
@@ -206,6 +220,11 @@ pub(crate) fn host_bytes(request: &Request, extent: &Extent) -> Result<u64> {
         let own = given(request, role)?.contents()?.size();
         scratch = scratch.max(match role {
             PictureRole::Reference(index) => extent.canvas.references[index].scratch_bytes(own),
+            // A copy of it, that stretched over the picture, and a copy of the window.
+            PictureRole::Mask => {
+                let picture = given(request, PictureRole::Start)?.contents()?.size();
+                own.area() + 2 * picture.area()
+            }
             _ => framing.scratch_bytes(own),
         });
     }
@@ -214,21 +233,27 @@ pub(crate) fn host_bytes(request: &Request, extent: &Extent) -> Result<u64> {
         scratch = scratch.max(framing.scratch_bytes(framing.output)) + 6 * framing.output.area();
     }
     if extent.is_pasted() {
-        // The output with its alpha, and its file; the window's mask and pixels; their scaling.
+        // The output with its alpha, and its file; the window's mask and pixels; two copies of what
+        // was painted, to scale it.
         let window = framing.window.size;
-        let scaling = 16 * framing.painted.size.width * window.height;
-        scratch += 8 * framing.output.area() + 4 * window.area() + scaling;
+        let painted = framing.painted.size;
+        scratch += 8 * framing.output.area() + 4 * window.area() + 8 * painted.area();
     }
     Ok(request.pictures().map(Picture::bytes).sum::<u64>() + scratch as u64)
 }
 
 /// The request to repaint the `margins` of the extended picture, and whatever the mask of `request`
 /// repaints within it. Only its pictures are meant.
-fn as_inpainting(request: &Request, margins: Margins, mode: Option<MaskMode>) -> Result<Request> {
+fn as_inpainting(
+    request: &Request,
+    margins: Margins,
+    mode: Option<MaskMode>,
+    cancel: &Cancel,
+) -> Result<Request> {
     let image = given(request, PictureRole::Start)?;
     let own = image.contents()?.size();
     let inner = match request.mask.as_ref().zip(mode) {
-        Some((mask, mode)) => Some(Framing::whole(own, 1).window_mask(mask, mode, own)?),
+        Some((mask, mode)) => Some(Framing::whole(own, 1).window_mask(mask, mode, own, cancel)?),
         None => None,
     };
     Ok(Request {
@@ -236,8 +261,9 @@ fn as_inpainting(request: &Request, margins: Margins, mode: Option<MaskMode>) ->
             image,
             margins,
             has_own_alpha(request, mode),
+            cancel,
         )?),
-        mask: Some(outpaint::mask(image, margins, inner.as_ref())?),
+        mask: Some(outpaint::mask(image, margins, inner.as_ref(), cancel)?),
         mask_mode: Some(MaskMode::White),
         ..request.clone()
     })
@@ -275,11 +301,16 @@ fn latent_mask(mask: &GrayImage, side: usize) -> Vec<bool> {
 
 /// [`latent_mask`], in which any of its pixels decides. So no part of a margin is left unpainted,
 /// however narrow it is.
-fn generous_latent_mask(mask: &GrayImage, side: usize) -> Vec<bool> {
-    let columns = mask.width() as usize / side;
+fn generous_latent_mask(mask: &GrayImage, side: usize, cancel: &Cancel) -> Result<Vec<bool>> {
+    let width = mask.width() as usize;
+    let columns = width / side;
     let mut repainted = vec![false; columns * (mask.height() as usize / side)];
-    for (x, y, share) in mask.enumerate_pixels() {
-        repainted[y as usize / side * columns + x as usize / side] |= share[0] >= REPAINTED;
+    for (y, row) in mask.chunks_exact(width).enumerate() {
+        cancel.check()?;
+        let latent_row = &mut repainted[y / side * columns..];
+        for (is_repainted, shares) in latent_row.iter_mut().zip(row.chunks_exact(side)) {
+            *is_repainted |= shares.iter().any(|&share| share >= REPAINTED);
+        }
     }
-    repainted
+    Ok(repainted)
 }

@@ -41,14 +41,13 @@ pub(crate) fn warnings(request: &Request, framing: &Framing) -> Result<Vec<Strin
 /// references are resampled.
 pub(crate) fn notes(request: &Request, extent: &Extent) -> Result<Vec<String>> {
     let mut notes = Vec::new();
-    if let (Some(mask), Some(mode)) = (&request.mask, extent.mask_mode) {
-        let contents = mask.contents()?;
-        if contents.survey.has_transparency(&contents.pixels) {
-            let name = printable(mask.name());
-            notes.push(format!(
-                "{name} has transparency, and its {mode} part is repainted"
-            ));
-        }
+    if let (Some(mask), Some(mode)) = (&request.mask, extent.mask_mode)
+        && mask.contents()?.survey().has_transparency()
+    {
+        let name = printable(mask.name());
+        notes.push(format!(
+            "{name} has transparency, and its {mode} part is repainted"
+        ));
     }
     let framing = &extent.framing;
     let window = framing.window.size;

@@ -5,7 +5,7 @@
 
 use dit_models::Grid;
 use dit_models::autoencoders::{Autoencoder, LatentStatistics};
-use ggml_kernels::Backend;
+use ggml_kernels::{Backend, Cancel};
 
 use super::decode;
 use crate::families::pictures::Canvas;
@@ -63,15 +63,15 @@ impl<B: Backend> Previewer<B> {
     }
 
     /// The preview of the model's estimate of the `clean` latent, `[tokens, channels]`.
-    pub fn preview(&self, clean: &[f32]) -> Result<Preview> {
+    pub fn preview(&self, clean: &[f32], cancel: &Cancel) -> Result<Preview> {
         let frame_len = self.frame.tokens() * self.space.token_channels();
         let whole = self.space.pixel_grid(self.frame);
         let mut latent = Vec::new();
         for index in &self.decoded_frames {
             let tokens = &clean[index * frame_len..][..frame_len];
-            let frame = self
-                .space
-                .tokens_to_pixels(tokens, self.frame, &self.statistics);
+            let frame =
+                self.space
+                    .tokens_to_pixels(tokens, self.frame, &self.statistics, cancel)?;
             latent.extend(shrunk(&frame, whole, self.shrinking));
         }
         let grid = Grid {
@@ -84,7 +84,7 @@ impl<B: Backend> Previewer<B> {
             Ok(())
         })?;
         let bytes = pixels.into_iter().map(decode::to_byte).collect();
-        let (mut pixels, transparency) = alpha::separate(bytes, self.vae.pixel_channels());
+        let (mut pixels, transparency) = alpha::separate(bytes, self.vae.pixel_channels(), cancel)?;
         if let Some(transparency) = transparency {
             alpha::flatten(&mut pixels, &transparency);
         }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use dit_models::Grid;
+use ggml_kernels::Cancel;
 
 use crate::Result;
 
@@ -61,6 +62,7 @@ impl Tiling {
         input: &[f32],
         from: Resolution,
         to: Resolution,
+        cancel: &Cancel,
         mut convert: impl FnMut(&[f32]) -> Result<Vec<f32>>,
     ) -> Result<Vec<f32>> {
         let row_weights = self.rows.weights(to.scale);
@@ -69,21 +71,24 @@ impl Tiling {
         for (&top, row_weights) in self.rows.starts.iter().zip(&row_weights) {
             for (&left, column_weights) in self.columns.starts.iter().zip(&column_weights) {
                 let corner = Corner { top, left };
-                let lines = self.lines(input.len(), corner, from);
-                let tile: Vec<_> = lines.flat_map(|line| &input[line]).copied().collect();
+                let mut tile = Vec::new();
+                for line in self.lines(input.len(), corner, from) {
+                    cancel.check()?;
+                    tile.extend_from_slice(&input[line]);
+                }
                 let tile = convert(&tile)?;
 
                 // Only a converted tile tells how many frames come out.
                 let values_a_latent_pixel = tile.len() / (self.rows.side * self.columns.side);
-                output.resize(
-                    values_a_latent_pixel * self.grid.height * self.grid.width,
-                    0.0,
-                );
+                if output.is_empty() {
+                    output = vec![0.0; values_a_latent_pixel * self.grid.height * self.grid.width];
+                }
                 let tile_lines = tile.chunks_exact(column_weights.len() * to.channels);
                 let weighted_lines = tile_lines.zip(row_weights.iter().cycle());
                 for (line, (values, &row_weight)) in
                     self.lines(output.len(), corner, to).zip(weighted_lines)
                 {
+                    cancel.check()?;
                     add_line(&mut output[line], values, row_weight, column_weights);
                 }
             }
@@ -197,7 +202,7 @@ mod tests {
             let tiling = Tiling::new(grid, 8);
             assert!(tiling.tile().width <= 8 && tiling.tile().height <= 8);
             let tiled = tiling
-                .map(&picture, grey(1), grey(2), |tile| {
+                .map(&picture, grey(1), grey(2), &Cancel::new(), |tile| {
                     Ok(upsample(tile, tiling.tile().width))
                 })
                 .unwrap();
@@ -218,7 +223,7 @@ mod tests {
             Ok(vec![level; tile.len() * 64])
         };
         let blended = Tiling::new(Grid::image(1, 112), 64)
-            .map(&[0.0; 112], grey(1), grey(8), flat)
+            .map(&[0.0; 112], grey(1), grey(8), &Cancel::new(), flat)
             .unwrap();
         let line = &blended[..112 * 8];
         assert_eq!((line[0], line[line.len() - 1]), (1.0, 2.0));

@@ -25,7 +25,7 @@ impl<B: Backend> Solver<B> for EulerAncestral {
         drop(velocity);
 
         *latent = backend.convert(&*latent, weights.latent, Element::F32)?;
-        let noise = (step.draw_noise)();
+        let noise = (step.draw_noise)()?;
         let noise = backend.upload(&noise, latent.rows(), latent.cols(), Element::F32)?;
         Ok(backend.add(&noise, weights.noise, latent)?)
     }

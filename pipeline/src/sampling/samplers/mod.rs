@@ -65,7 +65,7 @@ mod tests {
                         sigmas,
                         index,
                         velocity_at,
-                        draw_noise: &Vec::new,
+                        draw_noise: &|| Ok(Vec::new()),
                     },
                     &mut x,
                     velocity,

@@ -26,7 +26,7 @@ pub(crate) struct Step<'a, B: Backend> {
     pub index: usize,
     pub velocity_at: Flow<'a, B>,
     /// Continues the seed's stream of noise by one latent, `[tokens, channels]`.
-    pub draw_noise: &'a dyn Fn() -> Vec<f32>,
+    pub draw_noise: &'a dyn Fn() -> Result<Vec<f32>>,
 }
 
 impl<B: Backend> Step<'_, B> {
