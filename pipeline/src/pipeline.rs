@@ -58,7 +58,7 @@ impl Pipeline {
     /// Checks every header key for key, builds the tokenizers and opens a [`Runtime`] of its own.
     /// No weight is read.
     pub fn open(files: &ModelFiles, options: &Options) -> Result<Self> {
-        Self::open_with(files, options.precision, || Runtime::open(options))
+        Self::open_with(files, options.precision, &|| Runtime::open(options))
     }
 
     /// [`Self::open`] on a device that other pipelines may share. A `precision` of `None` is the
@@ -68,13 +68,13 @@ impl Pipeline {
         files: &ModelFiles,
         precision: impl Into<Option<Precision>>,
     ) -> Result<Self> {
-        Self::open_with(files, precision.into(), || Ok(runtime.clone()))
+        Self::open_with(files, precision.into(), &|| Ok(runtime.clone()))
     }
 
     fn open_with(
         files: &ModelFiles,
         precision: Option<Precision>,
-        open_runtime: impl FnOnce() -> Result<Runtime> + Send,
+        open_runtime: &(dyn Fn() -> Result<Runtime> + Sync),
     ) -> Result<Self> {
         let start = Instant::now();
         let file = files.open_model()?;

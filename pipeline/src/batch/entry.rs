@@ -4,8 +4,7 @@ use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
-use serde::de::value::MapDeserializer;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::error::refuse;
 use crate::request::limits;
@@ -298,9 +297,11 @@ fn split_pictures(text: &str) -> Vec<&str> {
 
 fn request_from(fields: &[(&'static str, Value)]) -> Result<Request> {
     let parse = |fields: Vec<(&str, Value)>| {
-        Request::deserialize(MapDeserializer::<_, serde_json::Error>::new(
-            fields.into_iter(),
-        ))
+        let mut object = Map::new();
+        for (key, value) in fields {
+            object.insert(key.into(), value);
+        }
+        Request::deserialize(&Value::Object(object))
     };
     parse(fields.into()).map_err(|error| {
         // serde does not say whose value it was, so each is tried alone.

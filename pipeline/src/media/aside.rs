@@ -2,8 +2,10 @@
 //! wait for it can be cancelled.
 
 use std::any::Any;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread::{self, JoinHandle};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
 use std::time::Duration;
 
 use ggml_kernels::Cancel;
@@ -19,8 +21,7 @@ type Output = Box<dyn Any + Send>;
 /// waits for that, so such work never piles up.
 #[derive(Default)]
 pub(crate) struct Aside {
-    /// The last work's thread holds the other end until it is done.
-    running: Option<Receiver<()>>,
+    is_running: Arc<AtomicBool>,
 }
 
 impl Aside {
@@ -41,24 +42,25 @@ impl Aside {
         work: Box<dyn FnOnce() -> Output + Send>,
     ) -> Result<Output> {
         self.wait(cancel)?;
-        let (sender, receiver) = mpsc::channel();
-        self.running = Some(receiver);
-        let thread: JoinHandle<Output> = thread::spawn(move || {
-            let _until_done = sender;
-            work()
+        self.is_running.store(true, SeqCst);
+        let is_running = self.is_running.clone();
+        let waiter = thread::current();
+        let thread = thread::spawn(move || {
+            let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+            is_running.store(false, SeqCst);
+            waiter.unpark();
+            outcome
         });
         self.wait(cancel)?;
-        Ok(thread
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let outcome = thread.join().flatten();
+        Ok(outcome.unwrap_or_else(|panic| panic::resume_unwind(panic)))
     }
 
     /// Until no work is running.
     fn wait(&self, cancel: &Cancel) -> Result<()> {
-        let is_running =
-            |end: &Receiver<()>| end.recv_timeout(WAIT) == Err(RecvTimeoutError::Timeout);
         cancel.check()?;
-        while self.running.as_ref().is_some_and(is_running) {
+        while self.is_running.load(SeqCst) {
+            thread::park_timeout(WAIT);
             cancel.check()?;
         }
         Ok(())
@@ -67,8 +69,7 @@ impl Aside {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+    use std::sync::mpsc;
 
     use super::*;
     use crate::Error;

@@ -1,6 +1,8 @@
 //! A PNG, JPEG or WebP file to upright 8-bit pixels.
+//!
+//! Every file is read through a `Cursor<&[u8]>`, for which `image` has compiled its decoders already.
 
-use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::io::{self, BufRead, Cursor, Read, Seek};
 
 use image::metadata::Orientation;
 use image::{ColorType, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
@@ -14,31 +16,19 @@ pub(super) const MAX_PIXELS: u64 = 100_000_000;
 /// Four channels of 16 bits, and as much again for a decoder's own buffers.
 const MAX_DECODER_BYTES: u64 = 16 * MAX_PIXELS;
 
-/// A file or bytes in memory. `image` compiles all of its decoders anew for each type of reader, so
-/// every source comes as this one.
-pub(super) trait Source: Read + Seek {}
-
-impl<T: Read + Seek> Source for T {}
-
 /// The pixels are grey or RGB as the file's are, with or without alpha. A picture that would take
 /// more than `max_bytes` is refused from its header.
-pub(super) fn decode(
-    source: &mut dyn Source,
-    max_bytes: u64,
-) -> Decoded<(DynamicImage, Option<Profile>)> {
-    let file_bytes = source.seek(io::SeekFrom::End(0))?;
-    source.rewind()?;
-    let mut source = BufReader::new(source);
-    let format = format_of(source.fill_buf()?)?;
+pub(super) fn decode(file: &[u8], max_bytes: u64) -> Decoded<(DynamicImage, Option<Profile>)> {
+    let format = format_of(file)?;
     if format == ImageFormat::Jpeg {
-        require_jpeg_end(&mut source).map_err(|error| damaged(error.into()))?;
+        require_jpeg_end(Cursor::new(file)).map_err(|error| damaged(error.into()))?;
     }
     let png_orientation = match format {
-        ImageFormat::Png => png_orientation(&mut source)?,
+        ImageFormat::Png => png_orientation(file),
         _ => None,
     };
 
-    let mut reader = ImageReader::with_format(&mut source, format);
+    let mut reader = ImageReader::with_format(Cursor::new(file), format);
     let mut limits = Limits::default();
     limits.max_alloc = Some(MAX_DECODER_BYTES);
     reader.limits(limits);
@@ -55,7 +45,7 @@ pub(super) fn decode(
     // Turning it, narrowing it to 8 bits or a decoder's own buffers take a second copy, and inks
     // two more.
     let copies = if inks.is_some() { 4 } else { 2 };
-    let needed_bytes = file_bytes + copies * decoder.total_bytes();
+    let needed_bytes = file.len() as u64 + copies * decoder.total_bytes();
     if needed_bytes > max_bytes {
         let (width, height) = decoder.dimensions();
         return Err(format!(
@@ -69,11 +59,8 @@ pub(super) fn decode(
 
     let mut picture = eight_bits(DynamicImage::from_decoder(decoder).map_err(damaged)?);
     let has_colour = picture.color().has_color();
-    source.rewind()?;
     if let Some(inks) = inks {
-        let mut jpeg = Vec::new();
-        source.read_to_end(&mut jpeg)?;
-        let converted = cmyk::decode(&jpeg, &inks)
+        let converted = cmyk::decode(file, &inks)
             .map_err(|error| format!("its CMYK cannot be converted ({error}); save it as sRGB"))?;
         picture = converted.map_or(picture, DynamicImage::from);
     } else if format == ImageFormat::Png && icc.is_none() && has_colour {
@@ -81,7 +68,7 @@ pub(super) fn decode(
         let limits = png::Limits {
             bytes: MAX_DECODER_BYTES as usize,
         };
-        let header = png::Decoder::new_with_limits(source, limits).read_info()?;
+        let header = png::Decoder::new_with_limits(Cursor::new(file), limits).read_info()?;
         icc = png_colour::as_icc(header.info())?;
     }
     picture.apply_orientation(orientation);
@@ -91,10 +78,8 @@ pub(super) fn decode(
 
 /// The width and the height in the file's header.
 #[cfg(feature = "server")]
-pub(super) fn stored_sides(source: &mut dyn Source) -> Decoded<(u32, u32)> {
-    let mut source = BufReader::new(source);
-    let format = format_of(source.fill_buf()?)?;
-    let reader = ImageReader::with_format(&mut source, format);
+pub(super) fn stored_sides(file: &[u8]) -> Decoded<(u32, u32)> {
+    let reader = ImageReader::with_format(Cursor::new(file), format_of(file)?);
     Ok(reader.into_dimensions().map_err(damaged)?)
 }
 
@@ -103,12 +88,9 @@ fn damaged(error: ImageError) -> String {
 }
 
 /// A PNG's `eXIf` may follow its pixels, where the decoder does not look.
-fn png_orientation(source: &mut (impl BufRead + Seek)) -> io::Result<Option<Orientation>> {
-    let exif = exif::Reader::new().read_from_container(source);
-    source.rewind()?;
-    Ok(exif
-        .ok()
-        .and_then(|exif| Orientation::from_exif_chunk(exif.buf())))
+fn png_orientation(file: &[u8]) -> Option<Orientation> {
+    let exif = exif::Reader::new().read_from_container(&mut Cursor::new(file));
+    Orientation::from_exif_chunk(exif.ok()?.buf())
 }
 
 fn eight_bits(picture: DynamicImage) -> DynamicImage {
@@ -123,12 +105,12 @@ fn eight_bits(picture: DynamicImage) -> DynamicImage {
 
 /// The decoder would fill the rest of a cut JPEG with grey. A thumbnail in the header has an end
 /// marker of its own.
-fn require_jpeg_end(source: &mut (impl BufRead + Seek)) -> io::Result<()> {
+fn require_jpeg_end(mut source: Cursor<&[u8]>) -> io::Result<()> {
     loop {
         source.skip_until(0xff)?;
         match source.fill_buf()?.first() {
             None => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Some(0xd9) => return source.rewind(),
+            Some(0xd9) => return Ok(()),
             // Padding, a byte of the compressed data, or a marker with no segment.
             Some(0xff | 0x00 | 0x01 | 0xd0..=0xd8) => {}
             Some(_) => {

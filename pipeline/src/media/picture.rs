@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{Cursor, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -14,16 +14,16 @@ use serde::{Deserialize, Serialize};
 
 use super::aside::Aside;
 use super::colour::Profile;
-use super::decode::{self, Source};
+use super::decode;
 use super::decoded::Decoded;
 use super::hash;
 use super::mask::Survey;
 use super::raster::PIECE;
 use super::size::Size;
-use crate::{Error, Result};
+use crate::{Error, Result, byte_size};
 
-/// The most that is read from a pipe, which cannot be decoded in place.
-const MAX_PIPED_BYTES: u64 = 1_000_000_000;
+/// The most that is read of a file or a pipe. The largest picture needs less, even uncompressed.
+const MAX_FILE_BYTES: u64 = 1_000_000_000;
 
 /// An input: a picture to start from, a mask or a control image. Clones share the pixels.
 ///
@@ -66,14 +66,20 @@ impl Picture {
         }
         let attempt = || {
             let mut file = File::open(path)?;
-            if file.metadata()?.is_file() {
-                return Contents::read(&mut file, max_bytes);
-            }
             let mut bytes = Vec::new();
             (&mut file).take(32).read_to_end(&mut bytes)?;
             decode::format_of(&bytes)?;
-            file.take(MAX_PIPED_BYTES).read_to_end(&mut bytes)?;
-            Contents::read(&mut Cursor::new(bytes), max_bytes)
+            let file_bytes = file.metadata()?.len();
+            if file_bytes > max_bytes.min(MAX_FILE_BYTES) {
+                let size = byte_size(file_bytes);
+                let limit = byte_size(max_bytes.min(MAX_FILE_BYTES));
+                return Err(
+                    format!("its file has {size} and {limit} can be used; scale it down").into(),
+                );
+            }
+            bytes.reserve_exact(file_bytes as usize);
+            file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+            Contents::read(&bytes, max_bytes)
         };
         Self::named(&name, attempt())
     }
@@ -93,13 +99,13 @@ impl Picture {
 
     /// [`Self::from_bytes`], unless decoding would take more than `max_bytes` of memory.
     pub(crate) fn from_bytes_within(name: &str, bytes: &[u8], max_bytes: u64) -> Result<Self> {
-        Self::named(name, Contents::read(&mut Cursor::new(bytes), max_bytes))
+        Self::named(name, Contents::read(bytes, max_bytes))
     }
 
     /// The size that the header of a file in memory states, before any turn.
     #[cfg(feature = "server")]
     pub(crate) fn stored_size(name: &str, bytes: &[u8]) -> Result<Size> {
-        let sides = decode::stored_sides(&mut Cursor::new(bytes));
+        let sides = decode::stored_sides(bytes);
         let (width, height) = sides.map_err(|reason| Self::unusable(name, &reason))?;
         Ok(Size::new(width as usize, height as usize))
     }
@@ -267,13 +273,12 @@ impl Picture {
 }
 
 impl Contents {
-    fn read(source: &mut dyn Source, max_bytes: u64) -> Decoded<Self> {
-        let (pixels, profile) = decode::decode(source, max_bytes)?;
-        source.rewind()?;
+    fn read(mut file: &[u8], max_bytes: u64) -> Decoded<Self> {
+        let (pixels, profile) = decode::decode(file, max_bytes)?;
         Ok(Self {
             pixels,
             profile,
-            hash: hash::of_picture(source)?,
+            hash: hash::of_picture(&mut file)?,
             survey: OnceLock::new(),
         })
     }

@@ -14,11 +14,17 @@ use crate::{Error, Result};
 /// Adding a key does not change it.
 const VERSION: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct Record<T> {
     version: u32,
     #[serde(flatten)]
     settings: T,
+}
+
+/// What is read of a record first. The settings pass over this key, as over any that they do not know.
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
 }
 
 /// The record's text.
@@ -47,17 +53,13 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
         let problem = "this file has no settings of ggdit's: another program made it, or saved it without them";
         return Err(refusal(problem.into()));
     };
-    let Record {
-        version,
-        settings: (),
-    } = serde_json::from_str(&text).map_err(unreadable)?;
+    let Versioned { version } = serde_json::from_str(&text).map_err(unreadable)?;
     if version > VERSION {
         return Err(refusal(format!(
             "its settings have the version {version}, which needs a newer ggdit"
         )));
     }
-    let record: Record<T> = serde_json::from_str(&text).map_err(unreadable)?;
-    Ok(record.settings)
+    serde_json::from_str(&text).map_err(unreadable)
 }
 
 fn read_text(path: &Path) -> Result<Option<String>, String> {

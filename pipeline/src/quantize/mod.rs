@@ -90,8 +90,15 @@ pub fn quantize(
     options: impl Into<Options>,
     mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
 ) -> Result<Summary> {
-    let path = output.as_ref();
-    let Options { mix, replace } = options.into();
+    write(files, output.as_ref(), options.into(), &mut progress)
+}
+
+fn write(
+    files: &ModelFiles,
+    path: &Path,
+    Options { mix, replace }: Options,
+    progress: &mut dyn FnMut(u64, u64) -> ControlFlow<()>,
+) -> Result<Summary> {
     output::remove_abandoned_drafts(path);
     let open = || {
         files

@@ -1,6 +1,5 @@
 //! Keeps the server's folders out of what its clients read.
 
-use std::cmp::Reverse;
 use std::path::{MAIN_SEPARATOR, Path};
 
 use super::refusal::Refusal;
@@ -34,14 +33,20 @@ impl Folders {
     /// With the folders that hold `paths` too.
     pub fn and<'a>(mut self, paths: impl IntoIterator<Item = &'a Path>) -> Self {
         for folder in paths.into_iter().filter_map(Path::parent) {
-            // `.` and the root tell nothing.
-            if folder.as_os_str().len() > 1 {
-                let prefix = format!("{}{MAIN_SEPARATOR}", folder.display());
-                self.prefixes.push(prefix);
-            }
+            self.add(folder);
         }
-        self.prefixes.sort_by_key(|prefix| Reverse(prefix.len()));
         self
+    }
+
+    fn add(&mut self, folder: &Path) {
+        let prefix = format!("{}{MAIN_SEPARATOR}", folder.display());
+        // `.` and the root tell nothing.
+        if folder.as_os_str().len() > 1 && !self.prefixes.contains(&prefix) {
+            let longer = self
+                .prefixes
+                .partition_point(|other| other.len() >= prefix.len());
+            self.prefixes.insert(longer, prefix);
+        }
     }
 
     /// `text` with each file by its name alone, as in a picture's record.

@@ -3,9 +3,11 @@
 
 use std::fs;
 use std::path::{Component, Path};
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use axum::extract::Request as Call;
+use axum::http::request::Parts;
 use axum::http::{StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use base64::Engine;
@@ -18,7 +20,7 @@ use super::job::to_json;
 use super::listing::Listing;
 use super::refusal::{Answer, Fault, Refusal};
 use super::reply;
-use super::state::{Shared, blocking};
+use super::state::{State, blocking};
 use crate::media::{Size, alpha, png, record, still};
 use crate::{Cancel, FileFormat, Picture, Result, Settings};
 
@@ -122,8 +124,8 @@ pub(super) fn describe(
 }
 
 /// `GET /api/gallery`: a page of the pictures, from the newest.
-pub(super) async fn list(state: Shared, uri: Uri) -> Answer {
-    let length = match query(&uri, "limit").map(|text| text.parse()) {
+pub(super) fn list(state: &State, head: &Parts) -> Answer {
+    let length = match query(&head.uri, "limit").map(|text| text.parse()) {
         None => USUAL_PAGE,
         Some(Ok(length @ 1..=LONGEST_PAGE)) => length,
         Some(_) => {
@@ -131,37 +133,34 @@ pub(super) async fn list(state: Shared, uri: Uri) -> Answer {
             return Err(Refusal::invalid("limit", problem));
         }
     };
-    let before = query(&uri, "before").map(|cursor| {
+    let before = query(&head.uri, "before").map(|cursor| {
         let problem = "`before` must be the `next` of an earlier page";
         Entry::from_cursor(&cursor).ok_or(Refusal::invalid("before", problem))
     });
     let before = before.transpose()?;
 
-    blocking(move || {
-        let folder = &state.options.output_folder;
-        // There is no folder until the first picture is saved.
-        let files = folder.read_dir().into_iter().flatten().flatten();
-        let mut entries: Vec<_> = files
-            .filter_map(|file| Entry::find(folder, file.file_name().to_str()?))
-            .filter(|entry| before.as_ref().is_none_or(|before| entry < before))
-            .collect();
-        entries.sort_unstable_by(|first, second| second.cmp(first));
-        let next = (entries.len() > length).then(|| entries[length - 1].cursor());
+    let folder = &state.options.output_folder;
+    // There is no folder until the first picture is saved.
+    let files = folder.read_dir().into_iter().flatten().flatten();
+    let mut entries: Vec<_> = files
+        .filter_map(|file| Entry::find(folder, file.file_name().to_str()?))
+        .filter(|entry| before.as_ref().is_none_or(|before| entry < before))
+        .collect();
+    entries.sort_unstable_by(|first, second| second.cmp(first));
+    let next = (entries.len() > length).then(|| entries[length - 1].cursor());
 
-        let listing = state.models.listing();
-        let described = |entry: &Entry| {
-            let settings = record::read(&folder.join(&entry.name)).ok();
-            let seconds = (entry.modified / 1_000_000_000) as u64;
-            describe(&entry.name, seconds, settings.as_ref(), &listing)
-        };
-        let pictures: Value = entries.iter().take(length).map(described).collect();
-        Ok(reply::json(&json!({ "pictures": pictures, "next": next })))
-    })
-    .await
+    let listing = state.models.listing();
+    let described = |entry: &Entry| {
+        let settings = record::read(&folder.join(&entry.name)).ok();
+        let seconds = (entry.modified / 1_000_000_000) as u64;
+        describe(&entry.name, seconds, settings.as_ref(), &listing)
+    };
+    let pictures: Value = entries.iter().take(length).map(described).collect();
+    Ok(reply::json(&json!({ "pictures": pictures, "next": next })))
 }
 
 /// `GET /outputs/NAME`, or with `?thumbnail` a small still of it.
-pub(super) async fn file(state: Shared, call: Call) -> Answer {
+pub(super) async fn file(state: Arc<State>, call: Call) -> Answer {
     let (parts, _) = call.into_parts();
     let name = parts.uri.path().strip_prefix(PREFIX).unwrap_or_default();
     let name = percent_decode_str(name).decode_utf8_lossy().into_owned();

@@ -32,6 +32,7 @@ mod form;
 mod upload;
 
 // Running the jobs.
+mod handler;
 mod job;
 mod queue;
 mod worker;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::Request as Call;
-use axum::http::Uri;
+use axum::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ use super::listing::ListedModel;
 use super::queue::Ticket;
 use super::refusal::{Answer, Fault, Refusal};
 use super::reply::{self, Results};
-use super::state::{Shared, State, blocking};
+use super::state::State;
 use super::upload::Uploads;
 use super::{gallery, guard};
 use crate::request::limits::check_reference_count;
@@ -31,14 +31,14 @@ struct Wishes {
     events: &'static str,
 }
 
-pub(super) async fn generations(state: Shared, call: Call) -> Answer {
+pub(super) async fn generations(state: Arc<State>, call: Call) -> Answer {
     answer(&state, call, |state, form| {
         read(state, form, Uploads::default(), Vec::new())
     })
     .await
 }
 
-pub(super) async fn edits(state: Shared, call: Call) -> Answer {
+pub(super) async fn edits(state: Arc<State>, call: Call) -> Answer {
     answer(&state, call, |state, form| {
         let mut uploads = Uploads::default();
         let mut pictures = uploads.take_all(form, "image")?;
@@ -51,17 +51,18 @@ pub(super) async fn edits(state: Shared, call: Call) -> Answer {
     .await
 }
 
-pub(super) async fn models(state: Shared) -> Answer {
-    blocking(move || {
-        let listing = state.models.fresh_listing();
-        let models: Value = listing.models.iter().map(model_object).collect();
-        Ok(reply::json(&json!({ "object": "list", "data": models })))
-    })
-    .await
+pub(super) fn models(state: &State, _: &Parts) -> Answer {
+    let listing = state.models.fresh_listing();
+    let models: Value = listing.models.iter().map(model_object).collect();
+    Ok(reply::json(&json!({ "object": "list", "data": models })))
 }
 
-pub(super) async fn model(state: Shared, uri: Uri) -> Answer {
-    let name = uri.path().strip_prefix("/v1/models/").unwrap_or_default();
+pub(super) fn model(state: &State, head: &Parts) -> Answer {
+    let name = head
+        .uri
+        .path()
+        .strip_prefix("/v1/models/")
+        .unwrap_or_default();
     let name = percent_decode_str(name).decode_utf8_lossy();
     match state.models.listing().model(&name) {
         Some(model) => Ok(reply::json(&model_object(model))),

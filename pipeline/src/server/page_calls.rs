@@ -1,69 +1,67 @@
 //! The calls under `/api` that the page makes.
 
+use std::sync::Arc;
+
 use axum::extract::Request as Call;
-use axum::http::{HeaderMap, StatusCode, Uri, header};
-use axum::response::{IntoResponse, Response};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
 use super::form::Form;
 use super::job::{Job, MadeFile, Previews, Update, to_json};
 use super::listing::{ListedLora, ListedModel, Listing};
 use super::refusal::{Answer, Refusal};
-use super::state::{Shared, State, blocking};
+use super::state::State;
 use super::upload::Uploads;
 use super::{gallery, limits, reply};
 use crate::request::limits::MAX_REFERENCES;
 use crate::{Sampler, Scheduler};
 
 /// `POST /api/session`: the cookie with which the page's `<img>`s open.
-pub(super) async fn session(state: Shared, headers: HeaderMap) -> Response {
-    let cookie = [(header::SET_COOKIE, state.guard.cookie(&headers))];
-    (StatusCode::NO_CONTENT, cookie).into_response()
+pub(super) fn session(state: &State, head: &Parts) -> Answer {
+    let cookie = [(header::SET_COOKIE, state.guard.cookie(&head.headers))];
+    Ok((StatusCode::NO_CONTENT, cookie).into_response())
 }
 
 /// `GET /api/models`: all that there is to choose from.
-pub(super) async fn models(state: Shared) -> Answer {
-    blocking(move || {
-        let listing = state.models.fresh_listing();
-        let model = |model: &ListedModel| json!({ "id": model.id });
-        let lora = |lora: &ListedLora| json!({ "id": lora.id, "family": lora.family });
-        let sampler = |id: &'static str| json!({ "id": id, "title": id.parse().map_or(id, Sampler::title) });
-        let scheduler =
-            |id: &'static str| json!({ "id": id, "title": id.parse().map_or(id, Scheduler::title) });
-        Ok(reply::json(&json!({
-            "default": listing.default_model().id,
-            "device": state.models.runtime.device().device.to_string(),
-            "models": listing.models.iter().map(model).collect::<Value>(),
-            "loras": listing.loras.iter().map(lora).collect::<Value>(),
-            "samplers": Sampler::names().map(sampler).collect::<Value>(),
-            "schedulers": Scheduler::names().map(scheduler).collect::<Value>(),
-            "limits": {
-                "body_bytes": limits::BODY_BYTES,
-                "picture_pixels": limits::UPLOAD_PIXELS,
-                "pixels": limits::PIXELS,
-                "steps": limits::STEPS,
-                "n": limits::COUNT,
-                "references": MAX_REFERENCES,
-                "loras": limits::LORAS,
-                "prompt_characters": limits::PROMPT_CHARACTERS,
-            },
-        })))
-    })
-    .await
+pub(super) fn models(state: &State, _: &Parts) -> Answer {
+    let listing = state.models.fresh_listing();
+    let model = |model: &ListedModel| json!({ "id": model.id });
+    let lora = |lora: &ListedLora| json!({ "id": lora.id, "family": lora.family });
+    let sampler =
+        |id: &'static str| json!({ "id": id, "title": id.parse().map_or(id, Sampler::title) });
+    let scheduler =
+        |id: &'static str| json!({ "id": id, "title": id.parse().map_or(id, Scheduler::title) });
+    Ok(reply::json(&json!({
+        "default": listing.default_model().id,
+        "device": state.models.runtime.device().device.to_string(),
+        "models": listing.models.iter().map(model).collect::<Value>(),
+        "loras": listing.loras.iter().map(lora).collect::<Value>(),
+        "samplers": Sampler::names().map(sampler).collect::<Value>(),
+        "schedulers": Scheduler::names().map(scheduler).collect::<Value>(),
+        "limits": {
+            "body_bytes": limits::BODY_BYTES,
+            "picture_pixels": limits::UPLOAD_PIXELS,
+            "pixels": limits::PIXELS,
+            "steps": limits::STEPS,
+            "n": limits::COUNT,
+            "references": MAX_REFERENCES,
+            "loras": limits::LORAS,
+            "prompt_characters": limits::PROMPT_CHARACTERS,
+        },
+    })))
 }
 
 /// `GET /api/model?id=NAME`: its defaults, and the pictures that it takes.
-pub(super) async fn model(state: Shared, uri: Uri) -> Answer {
-    blocking(move || {
-        let model = listed(&state, gallery::query(&uri, "id"))?;
-        let open = state.models.get(&model)?;
-        Ok(reply::json(&to_json(&open.description)))
-    })
-    .await
+pub(super) fn model(state: &State, head: &Parts) -> Answer {
+    let model = listed(state, gallery::query(&head.uri, "id"))?;
+    let open = state.models.get(&model)?;
+    Ok(reply::json(&to_json(&open.description)))
 }
 
 /// `POST /api/generate`: it saves its pictures, and streams all its news.
-pub(super) async fn generate(state: Shared, call: Call) -> Answer {
+pub(super) async fn generate(state: Arc<State>, call: Call) -> Answer {
     let (ticket, ()) = state.submit(call, read).await?;
     let listing = state.models.listing();
     Ok(reply::events(ticket, move |update| event(update, &listing)))

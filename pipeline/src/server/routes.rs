@@ -1,16 +1,18 @@
 //! Every path, and what is checked before any of them.
 
+use std::future::ready;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::Request as Call;
+use axum::extract::{self, Request as Call};
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{MethodFilter, on};
 
+use super::handler::{at_once, off_thread, waiting};
 use super::refusal::{Answer, Fault};
-use super::state::{Shared, State};
+use super::state::State;
 use super::{gallery, openai, page, page_calls, sdapi};
 
 /// A reply has each of these unless it has its own.
@@ -28,52 +30,61 @@ const HEADERS: [(&str, &str); 5] = [
 ];
 
 pub(super) fn router(state: Arc<State>) -> Router {
-    let mut router = Router::new()
+    const GET: MethodFilter = MethodFilter::GET;
+    const POST: MethodFilter = MethodFilter::POST;
+    let calls = [
         // OpenAI
-        .route("/v1/images/generations", post(openai::generations))
-        .route("/v1/images/edits", post(openai::edits))
-        .route("/v1/models", get(openai::models))
-        .route("/v1/models/{*id}", get(openai::model))
+        (POST, "/v1/images/generations", waiting(openai::generations)),
+        (POST, "/v1/images/edits", waiting(openai::edits)),
+        (GET, "/v1/models", off_thread(openai::models)),
+        (GET, "/v1/models/{*id}", at_once(openai::model)),
         // AUTOMATIC1111
-        .route("/sdapi/v1/txt2img", post(sdapi::txt2img))
-        .route("/sdapi/v1/img2img", post(sdapi::img2img))
-        .route(
-            "/sdapi/v1/options",
-            get(sdapi::options).post(sdapi::set_options),
-        )
-        .route("/sdapi/v1/sd-models", get(sdapi::models))
-        .route("/sdapi/v1/loras", get(sdapi::loras))
-        .route("/sdapi/v1/samplers", get(sdapi::samplers))
-        .route("/sdapi/v1/schedulers", get(sdapi::schedulers))
-        .route("/sdapi/v1/upscalers", get(sdapi::upscalers))
-        .route("/sdapi/v1/latent-upscale-modes", get(sdapi::nothing))
-        .route("/sdapi/v1/sd-vae", get(sdapi::nothing))
-        .route("/sdapi/v1/sd-modules", get(sdapi::nothing))
-        .route("/sdapi/v1/progress", get(sdapi::progress))
-        .route("/sdapi/v1/interrupt", post(sdapi::interrupt))
+        (POST, "/sdapi/v1/txt2img", waiting(sdapi::txt2img)),
+        (POST, "/sdapi/v1/img2img", waiting(sdapi::img2img)),
+        (GET, "/sdapi/v1/options", at_once(sdapi::options)),
+        (POST, "/sdapi/v1/options", waiting(sdapi::set_options)),
+        (GET, "/sdapi/v1/sd-models", off_thread(sdapi::models)),
+        (GET, "/sdapi/v1/loras", off_thread(sdapi::loras)),
+        (GET, "/sdapi/v1/samplers", at_once(sdapi::samplers)),
+        (GET, "/sdapi/v1/schedulers", at_once(sdapi::schedulers)),
+        (GET, "/sdapi/v1/upscalers", at_once(sdapi::upscalers)),
+        (
+            GET,
+            "/sdapi/v1/latent-upscale-modes",
+            at_once(sdapi::nothing),
+        ),
+        (GET, "/sdapi/v1/sd-vae", at_once(sdapi::nothing)),
+        (GET, "/sdapi/v1/sd-modules", at_once(sdapi::nothing)),
+        (GET, "/sdapi/v1/progress", at_once(sdapi::progress)),
+        (POST, "/sdapi/v1/interrupt", at_once(sdapi::interrupt)),
         // The page
-        .route("/api/session", post(page_calls::session))
-        .route("/api/models", get(page_calls::models))
-        .route("/api/model", get(page_calls::model))
-        .route("/api/generate", post(page_calls::generate))
-        .route("/api/gallery", get(gallery::list))
-        .route("/outputs/{name}", get(gallery::file));
+        (POST, "/api/session", at_once(page_calls::session)),
+        (GET, "/api/models", off_thread(page_calls::models)),
+        (GET, "/api/model", off_thread(page_calls::model)),
+        (POST, "/api/generate", waiting(page_calls::generate)),
+        (GET, "/api/gallery", off_thread(gallery::list)),
+        (GET, "/outputs/{name}", waiting(gallery::file)),
+    ];
+    let mut router = Router::new();
+    for (method, path, handler) in calls {
+        router = router.route(path, on(method, handler));
+    }
     for &(path, content_type, bytes) in page::FILES {
-        let file = async move || ([(header::CONTENT_TYPE, content_type)], bytes);
-        router = router.route(path, get(file));
+        let file = move || ([(header::CONTENT_TYPE, content_type)], bytes).into_response();
+        router = router.route(path, on(GET, waiting(move |_, _| ready(Ok(file())))));
     }
     router
-        .fallback(async || {
-            Fault::NotFound.because("there is no such call; OpenAI's are under /v1, and AUTOMATIC1111's under /sdapi/v1")
-        })
-        .method_not_allowed_fallback(async || {
-            Fault::WrongMethod.because("this call takes another method")
-        })
+        .fallback(at_once(|_, _| {
+            Err(Fault::NotFound.because("there is no such call; OpenAI's are under /v1, and AUTOMATIC1111's under /sdapi/v1"))
+        }))
+        .method_not_allowed_fallback(at_once(|_, _| {
+            Err(Fault::WrongMethod.because("this call takes another method"))
+        }))
         .layer(from_fn_with_state(state.clone(), guarded))
         .with_state(state)
 }
 
-async fn guarded(state: Shared, call: Call, next: Next) -> Response {
+async fn guarded(state: extract::State<Arc<State>>, call: Call, next: Next) -> Response {
     let mut response = match check(&state, &call) {
         Err(refusal) => refusal.into_response(),
         // SillyTavern's test of the connection. With no CORS headers, it grants a browser nothing.

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use axum::extract::Request as Call;
-use axum::response::Response;
+use axum::http::request::Parts;
 use serde_json::{Value, json};
 
 use super::form::Form;
@@ -15,7 +15,7 @@ use super::models::lock;
 use super::options::Pinning;
 use super::refusal::{Answer, Refusal};
 use super::reply::{self, Results};
-use super::state::{Shared, State, blocking, small_form};
+use super::state::{State, small_form};
 use super::upload::Uploads;
 use crate::{Sampler, Scheduler};
 
@@ -24,7 +24,7 @@ const CHECKPOINT: &str = "sd_model_checkpoint";
 const STOCK_STEPS: [usize; 2] = [20, 50];
 const STOCK_CFG: f32 = 7.0;
 
-pub(super) async fn txt2img(state: Shared, call: Call) -> Answer {
+pub(super) async fn txt2img(state: Arc<State>, call: Call) -> Answer {
     answer(&state, call, |state, form| {
         // Without `enable_hr`, the fields of the second pass are sent and mean nothing.
         if form.is_set("enable_hr")? {
@@ -37,7 +37,7 @@ pub(super) async fn txt2img(state: Shared, call: Call) -> Answer {
     .await
 }
 
-pub(super) async fn img2img(state: Shared, call: Call) -> Answer {
+pub(super) async fn img2img(state: Arc<State>, call: Call) -> Answer {
     answer(&state, call, |state, form| {
         form.rename("init_images", "image");
         form.rename("denoising_strength", "strength");
@@ -149,70 +149,65 @@ async fn answer(
     Ok(results.reply(&body))
 }
 
-pub(super) async fn options(state: Shared) -> Response {
+pub(super) fn options(state: &State, _: &Parts) -> Answer {
     let name = lock(&state.checkpoint).clone();
     let model = state.model_or_default(name.as_deref());
-    reply::json(&json!({ CHECKPOINT: model.id, "samples_format": "png" }))
+    Ok(reply::json(
+        &json!({ CHECKPOINT: model.id, "samples_format": "png" }),
+    ))
 }
 
 /// Only the choice of a model is kept. It is opened by the first picture that needs it.
-pub(super) async fn set_options(state: Shared, call: Call) -> Answer {
+pub(super) async fn set_options(state: Arc<State>, call: Call) -> Answer {
     if let Some(name) = small_form(call).await?.text(CHECKPOINT)? {
         *lock(&state.checkpoint) = Some(state.model_or_default(Some(&name)).id);
     }
     Ok(reply::json(&Value::Null))
 }
 
-pub(super) async fn models(state: Shared) -> Answer {
-    blocking(move || {
-        let listing = state.models.fresh_listing();
-        let object = |model: &ListedModel| {
-            json!({ "title": model.id, "model_name": model.id, "filename": model.id })
-        };
-        Ok(reply::json(&listing.models.iter().map(object).collect()))
-    })
-    .await
+pub(super) fn models(state: &State, _: &Parts) -> Answer {
+    let listing = state.models.fresh_listing();
+    let object = |model: &ListedModel| json!({ "title": model.id, "model_name": model.id, "filename": model.id });
+    Ok(reply::json(&listing.models.iter().map(object).collect()))
 }
 
-pub(super) async fn loras(state: Shared) -> Answer {
-    blocking(move || {
-        let listing = state.models.fresh_listing();
-        let object =
-            |lora: &ListedLora| json!({ "name": lora.id, "alias": lora.id, "path": lora.id });
-        Ok(reply::json(&listing.loras.iter().map(object).collect()))
-    })
-    .await
+pub(super) fn loras(state: &State, _: &Parts) -> Answer {
+    let listing = state.models.fresh_listing();
+    let object = |lora: &ListedLora| json!({ "name": lora.id, "alias": lora.id, "path": lora.id });
+    Ok(reply::json(&listing.loras.iter().map(object).collect()))
 }
 
-pub(super) async fn samplers() -> Response {
+pub(super) fn samplers(_: &State, _: &Parts) -> Answer {
     let object = |name: &'static str| {
         let title = name.parse().map_or(name, Sampler::title);
         json!({ "name": title, "aliases": [name], "options": {} })
     };
-    reply::json(&Sampler::names().map(object).collect())
+    Ok(reply::json(&Sampler::names().map(object).collect()))
 }
 
-pub(super) async fn schedulers() -> Response {
+pub(super) fn schedulers(_: &State, _: &Parts) -> Answer {
     let object = |name: &'static str| {
         let title = name.parse().map_or(name, Scheduler::title);
         json!({ "name": name, "label": title })
     };
-    reply::json(&Scheduler::names().map(object).collect())
+    Ok(reply::json(&Scheduler::names().map(object).collect()))
 }
 
-pub(super) async fn upscalers() -> Response {
-    reply::json(&json!([{ "name": "None" }, { "name": "Lanczos" }]))
+pub(super) fn upscalers(_: &State, _: &Parts) -> Answer {
+    Ok(reply::json(
+        &json!([{ "name": "None" }, { "name": "Lanczos" }]),
+    ))
 }
 
 /// For the lists of what a client cannot choose here: VAEs, and ways to upscale a latent.
-pub(super) async fn nothing() -> Response {
-    reply::json(&json!([]))
+pub(super) fn nothing(_: &State, _: &Parts) -> Answer {
+    Ok(reply::json(&json!([])))
 }
 
-pub(super) async fn progress(state: Shared) -> Response {
+pub(super) fn progress(state: &State, _: &Parts) -> Answer {
     let running = state.queue.progress();
     let progress = running.unwrap_or_default();
-    reply::json(&json!({
+    Ok(reply::json(&json!({
         "progress": progress.share,
         "eta_relative": progress.seconds_left,
         "state": {
@@ -221,10 +216,10 @@ pub(super) async fn progress(state: Shared) -> Response {
             "sampling_steps": progress.steps,
         },
         "current_image": null,
-    }))
+    })))
 }
 
-pub(super) async fn interrupt(state: Shared) -> Response {
+pub(super) fn interrupt(state: &State, _: &Parts) -> Answer {
     state.queue.interrupt();
-    reply::json(&json!({}))
+    Ok(reply::json(&json!({})))
 }

@@ -23,8 +23,6 @@ use crate::byte_size;
 /// For a call that starts no job, and so has no place in the queue.
 const SMALL_BODY_BYTES: usize = 256_000;
 
-pub(super) type Shared = axum::extract::State<Arc<State>>;
-
 pub(super) struct State {
     pub options: ServerOptions,
     pub guard: Guard,

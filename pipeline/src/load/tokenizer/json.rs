@@ -6,10 +6,10 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
-use serde_json::Value;
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
-use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer};
+use tokenizers::{AddedToken, Result, Tokenizer};
 
 use super::{build, charsmap};
 
@@ -19,7 +19,8 @@ struct File<'a> {
     added_tokens: Vec<AddedToken>,
     #[serde(default)]
     normalizer: Value,
-    pre_tokenizer: Option<PreTokenizerWrapper>,
+    #[serde(default)]
+    pre_tokenizer: Value,
     #[serde(borrow)]
     model: Model<'a>,
 }
@@ -48,7 +49,7 @@ pub(super) fn parse(json: &[u8]) -> Result<Option<Tokenizer>> {
     let vocab = model.vocab.get();
     let mut charsmaps = Vec::new();
     collect_charsmaps(&normalizer, &mut charsmaps)?;
-    let mut tokenizer = match model.merges.map(RawValue::get) {
+    let bpe = match model.merges.map(RawValue::get) {
         Some(merges) => {
             let merges = match serde_json::from_str(merges) {
                 Ok(pairs) => pairs,
@@ -60,11 +61,7 @@ pub(super) fn parse(json: &[u8]) -> Result<Option<Tokenizer>> {
             };
             let options = BPE::builder().ignore_merges(model.ignore_merges);
             let options = options.end_of_word_suffix(model.end_of_word_suffix.unwrap_or_default());
-            Tokenizer::new(build::bpe_model(
-                options,
-                serde_json::from_str(vocab)?,
-                merges,
-            )?)
+            build::bpe_model(options, serde_json::from_str(vocab)?, merges)?
         }
         // transformers, too, takes only the pieces and the character map. The files' own rules vary
         // around whitespace.
@@ -80,8 +77,14 @@ pub(super) fn parse(json: &[u8]) -> Result<Option<Tokenizer>> {
         }
         None => return Ok(None),
     };
-    tokenizer.with_normalizer(Option::<NormalizerWrapper>::deserialize(normalizer)?)?;
-    tokenizer.with_pre_tokenizer(pre_tokenizer);
+    // The library has compiled its reader of a whole file already, and not those of the parts.
+    let rules = json!({
+        "normalizer": normalizer,
+        "pre_tokenizer": pre_tokenizer,
+        "model": { "type": "BPE", "vocab": {}, "merges": [] },
+    });
+    let mut tokenizer: Tokenizer = rules.to_string().parse()?;
+    tokenizer.with_model(bpe);
     tokenizer.add_tokens(added_tokens)?;
     Ok(Some(tokenizer))
 }
