@@ -1,5 +1,5 @@
 // The block formats. Each decodes the eight values from column `col`, a multiple of 8, of one row, to the same bits
-// as ggml. A new format is one decoder here, and its name in modules.txt and src/cuda_plan/layout.rs.
+// as ggml. A new format is one decoder here, and its name in modules.txt and src/gpu/layout.rs.
 #pragma once
 #include "common.cuh"
 
