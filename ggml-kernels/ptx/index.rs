@@ -1,5 +1,5 @@
 // Made by `cargo xtask kernels`.
-pub const BUILD: &str = "ed8ddd1d5f36aa7b";
+pub const BUILD: &str = "551b095c8ac1439e";
 pub static MODULES: &[Module] = &[
     Module {
         source: "pointwise",

@@ -13,6 +13,9 @@
 #const PATCHES = QUERIES / SIDE
 #const THREADS = PATCHES * LARGEST_SUBGROUP
 #const KEYS = 32
+// In the softmax, this many threads share a query, and each weighs some of a step's keys.
+#const SHARERS = THREADS / QUERIES
+#const SHARED_KEYS = KEYS / SHARERS
 #const SLICE_CELLS = SLICE / 4
 #const KEY_FRAGMENTS = KEYS / SIDE
 #const HEAD_FRAGMENTS = SLICE / SIDE
@@ -33,17 +36,15 @@ var<workgroup> floats: array<f32, KEYS * FLOATS_PITCH>;
 const WEIGHTS_PITCH = QUERIES + 8u;
 var<workgroup> weights: array<f16, KEYS * WEIGHTS_PITCH>;
 
-var<workgroup> peaks: array<f32, QUERIES>;
-var<workgroup> totals: array<f32, QUERIES>;
 var<workgroup> corrections: array<f32, QUERIES>;
 // The first key of the last step in which a peak moved.
 var<workgroup> moved_at: atomic<u32>;
 
 fn stage(row: u32, cell: u32, values: vec4f, operand: u32) {
     let scaled = vec4<f16>(values * inverse_power(f16_scale(absmax[operand])));
-#for i in 4
-    rows[row * PITCH + 4u * cell + i] = scaled[i];
-#end
+    #for i in 4
+        rows[row * PITCH + 4u * cell + i] = scaled[i];
+    #end
 }
 
 fn stage_keys_and_values(block: Block, thread: u32, first_key: u32) {
@@ -55,35 +56,54 @@ fn stage_keys_and_values(block: Block, thread: u32, first_key: u32) {
     }
 }
 
-// Turns a query's products with one step's keys into weights.
-fn softmax_step(query: u32, first_key: u32) {
-    let keys = args.keys - first_key;
-    let factor = f16_scale(absmax[0]) * f16_scale(absmax[1]) * args.scale;
-    var scores: array<f32, KEYS>;
-    var highest = LOWEST;
-#for key in KEYS
-    scores[key] = select(LOWEST, floats[key * FLOATS_PITCH + query] * factor, key < keys);
-    highest = max(highest, scores[key]);
-#end
+// Of this thread's query. The total is of its own keys alone.
+var<private> peak: f32;
+var<private> total: f32;
 
-    var peak = highest;
-    var total = 0.0;
-    if first_key > 0u {
-        let old_peak = peaks[query];
-        peak = select(old_peak, highest, highest > old_peak + HEADROOM);
-        corrections[query] = exp(old_peak - peak);
-        total = totals[query] * corrections[query];
-        if peak != old_peak {
-            atomicStore(&moved_at, first_key);
-        }
+// Turns a query's products with one step's keys into weights. Each thread that shares the query finds the same peak.
+fn softmax_step(thread: u32, first_key: u32) {
+    let query = thread % QUERIES;
+    let keys = min(KEYS, args.keys - first_key);
+    let factor = f16_scale(absmax[0]) * f16_scale(absmax[1]) * args.scale;
+    var highest = LOWEST;
+    for (var key = 0u; key < KEYS; key++) {
+        highest = max(highest, select(LOWEST, floats[key * FLOATS_PITCH + query] * factor, key < keys));
     }
-#for key in KEYS
-    let weight = f16(select(0.0, exp(scores[key] - peak) * WEIGHT_SCALE, key < keys));
-    weights[key * WEIGHTS_PITCH + query] = weight;
-    total += f32(weight);
-#end
-    peaks[query] = peak;
-    totals[query] = total;
+
+    var correction = 1.0;
+    if first_key == 0u {
+        peak = highest;
+    } else if highest > peak + HEADROOM {
+        correction = exp(peak - highest);
+        peak = highest;
+        atomicStore(&moved_at, first_key);
+    }
+    if thread < QUERIES {
+        corrections[query] = correction;
+    }
+    total *= correction;
+
+    for (var i = 0u; i < SHARED_KEYS; i++) {
+        let key = thread / QUERIES * SHARED_KEYS + i;
+        let score = floats[key * FLOATS_PITCH + query] * factor;
+        let weight = f16(select(0.0, exp(score - peak) * WEIGHT_SCALE, key < keys));
+        weights[key * WEIGHTS_PITCH + query] = weight;
+        total += f32(weight);
+    }
+}
+
+// Makes the last correction the one that divides by each query's total, and undoes the values' scale.
+fn finish_softmax(thread: u32) {
+    floats[thread] = total;
+    workgroupBarrier();
+    if thread < QUERIES {
+        var sum = 0.0;
+        for (var sharer = 0u; sharer < SHARERS; sharer++) {
+            sum += floats[sharer * QUERIES + thread];
+        }
+        corrections[thread] = f16_scale(absmax[2]) / sum;
+    }
+    workgroupBarrier();
 }
 
 fn correct_results(thread: u32) {
@@ -97,11 +117,10 @@ fn write_results(block: Block, thread: u32, first_channel: u32) {
         let query = at / KEYS;
         let channel = at % KEYS;
         var sums: vec4f;
-#for i in 4
-        sums[i] = floats[(channel + i) * FLOATS_PITCH + query];
-#end
-        let result = sums / totals[query] * f16_scale(absmax[2]);
-        put_result(block, block.first_query + query, first_channel + channel, result);
+        #for i in 4
+            sums[i] = floats[(channel + i) * FLOATS_PITCH + query];
+        #end
+        put_result(block, block.first_query + query, first_channel + channel, sums * corrections[query]);
     }
 }
 
@@ -122,51 +141,51 @@ fn main(me: Invocation) {
     workgroupBarrier();
     var queries: array<Left, HEAD_FRAGMENTS>;
     if has_patch {
-#for k in HEAD_FRAGMENTS
-        queries[k] = coopLoadT<Left>(&rows[first_row * PITCH + k * SIDE], PITCH);
-#end
+        #for k in HEAD_FRAGMENTS
+            queries[k] = coopLoadT<Left>(&rows[first_row * PITCH + k * SIDE], PITCH);
+        #end
     }
     workgroupBarrier();
 
     var no_sums: Sums;
     var results: array<Sums, HEAD_FRAGMENTS>;
-    // One more round after the last keys writes the results.
+    // One more round after the last keys writes the results, so that the code which spills them is there only once.
     for (var first_key = 0u; first_key < args.keys + KEYS; first_key += KEYS) {
         let is_the_end = first_key >= args.keys;
-        if !is_the_end {
+        if is_the_end {
+            finish_softmax(me.thread);
+        } else {
             stage_keys_and_values(block, me.thread, first_key);
             workgroupBarrier();
 
             // q · kᵀ
             for (var key = 0u; has_patch && key < KEYS; key += SIDE) {
                 var scores = no_sums;
-#for k in HEAD_FRAGMENTS
-                scores = coopMultiplyAdd(queries[k], coopLoad<Right>(&rows[key * PITCH + k * SIDE], PITCH), scores);
-#end
+                #for k in HEAD_FRAGMENTS
+                    scores = coopMultiplyAdd(queries[k], coopLoad<Right>(&rows[key * PITCH + k * SIDE], PITCH), scores);
+                #end
                 coopStore(scores, &floats[key * FLOATS_PITCH + first_row], FLOATS_PITCH);
             }
             workgroupBarrier();
 
-            for (var query = me.thread; query < QUERIES; query += THREADS) {
-                softmax_step(query, first_key);
-            }
+            softmax_step(me.thread, first_key);
             workgroupBarrier();
         }
 
         // The results pass through workgroup memory to be written, or to follow the peaks that moved.
         let are_spilled = is_the_end || atomicLoad(&moved_at) == first_key;
         for (var round = 0u; are_spilled && round < ROUNDS; round++) {
-#for j in KEY_FRAGMENTS
-            var picked = results[j];
-#for each in ROUNDS
-            if round == each {
-                picked = results[each * KEY_FRAGMENTS + j];
-            }
-#end
-            if has_patch {
-                coopStore(picked, &floats[j * SIDE * FLOATS_PITCH + first_row], FLOATS_PITCH);
-            }
-#end
+            #for j in KEY_FRAGMENTS
+                var picked = results[j];
+                #for each in ROUNDS
+                    if round == each {
+                        picked = results[each * KEY_FRAGMENTS + j];
+                    }
+                #end
+                if has_patch {
+                    coopStore(picked, &floats[j * SIDE * FLOATS_PITCH + first_row], FLOATS_PITCH);
+                }
+            #end
             workgroupBarrier();
             if is_the_end {
                 write_results(block, me.thread, round * KEYS);
@@ -174,26 +193,26 @@ fn main(me: Invocation) {
                 correct_results(me.thread);
             }
             workgroupBarrier();
-#for j in KEY_FRAGMENTS
-            if has_patch {
-                let corrected = coopLoad<Sums>(&floats[j * SIDE * FLOATS_PITCH + first_row], FLOATS_PITCH);
-#for each in ROUNDS
-                if round == each {
-                    results[each * KEY_FRAGMENTS + j] = corrected;
+            #for j in KEY_FRAGMENTS
+                if has_patch {
+                    let corrected = coopLoad<Sums>(&floats[j * SIDE * FLOATS_PITCH + first_row], FLOATS_PITCH);
+                    #for each in ROUNDS
+                        if round == each {
+                            results[each * KEY_FRAGMENTS + j] = corrected;
+                        }
+                    #end
                 }
-#end
-            }
-#end
+            #end
             workgroupBarrier();
         }
 
         // weights · v
         for (var key = 0u; has_patch && !is_the_end && key < KEYS; key += SIDE) {
             let own_weights = coopLoad<Left>(&weights[key * WEIGHTS_PITCH + first_row], WEIGHTS_PITCH);
-#for j in HEAD_FRAGMENTS
-            let values = coopLoadT<Right>(&rows[(KEYS + key) * PITCH + j * SIDE], PITCH);
-            results[j] = coopMultiplyAdd(own_weights, values, results[j]);
-#end
+            #for j in HEAD_FRAGMENTS
+                let values = coopLoadT<Right>(&rows[(KEYS + key) * PITCH + j * SIDE], PITCH);
+                results[j] = coopMultiplyAdd(own_weights, values, results[j]);
+            #end
         }
         workgroupBarrier();
     }

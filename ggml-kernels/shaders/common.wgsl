@@ -1,4 +1,5 @@
 // What every shader starts with. `src/wgpu/shaders/preprocess.rs` explains the lines that start with `#`.
+// `#input x` and `#output x` define `x_at` and `x_put`: see `tensor.wgsl`.
 
 // Where a rectangle lies in its buffer, counted in values. An operand that was left out has no columns.
 struct Span {

@@ -16,9 +16,9 @@ fn main(me: Invocation) {
     var own = vec4f();
     for (var col = 4u * me.thread; col < args.cols; col += 4u * THREADS) {
         let weights = weights_at(row, col);
-#for token in 4
-        own[token] = add_dot(own[token], x_at(token, col), weights);
-#end
+        #for token in 4
+            own[token] = add_dot(own[token], x_at(token, col), weights);
+        #end
     }
     for (var token = 0u; token < args.x.rows; token++) {
         let sum = workgroup_sum(me, own[token]);

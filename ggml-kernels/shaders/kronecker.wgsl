@@ -9,11 +9,11 @@
 #read row_gains: array<f32>
 #input column_gains
 // Those of `out`'s first row, in the product and among the gains.
-#argument first_product_row: u32
-#argument first_gain: u32
-#argument right_rows: u32
-#argument right_cols: u32
-#argument scale: f32
+#optional first_product_row: u32
+#optional first_gain: u32
+#optional right_rows: u32
+#optional right_cols: u32
+#optional scale: f32
 
 fn product_at(row: u32, col: u32) -> f32 {
     let left_cols = args.out.cols / args.right_cols;
@@ -37,8 +37,8 @@ fn main(me: Invocation) {
         return;
     }
     var term: vec4f;
-#for i in 4
-    term[i] = product_at(args.first_product_row + at.row, min(at.col + i, args.out.cols - 1u));
-#end
+    #for i in 4
+        term[i] = product_at(args.first_product_row + at.row, min(at.col + i, args.out.cols - 1u));
+    #end
     out_put(at.row, at.col, weights + args.scale * term * gains);
 }

@@ -7,8 +7,8 @@
 #input weight
 #input scale
 #input shift
-#argument centered: u32
-#argument eps: f32
+#optional centered: u32
+#optional eps: f32
 
 struct Moments {
     mean: f32,

@@ -7,7 +7,7 @@
 #input cosines
 #input sines
 #argument head_size: u32
-#argument eps: f32
+#optional eps: f32
 #argument half_split: u32
 
 var<workgroup> squares: array<f32, THREADS>;

@@ -7,7 +7,7 @@
 #include reduce
 #else
 #include normed
-#argument is_normed: u32
+#optional is_normed: u32
 #end
 
 #if OF_INT8

@@ -7,22 +7,22 @@ BUFFER NAME_values: array<SCALAR>;
 fn NAME_at(row: u32, col: u32) -> vec4<SCALAR> {
     let span = args.NAME;
     var cell = vec4<SCALAR>();
-#for i in 4
-    if row < span.rows && col + i < span.cols {
-        cell[i] = NAME_values[span.offset + row * span.stride + col + i];
-    }
-#end
+    #for i in 4
+        if row < span.rows && col + i < span.cols {
+            cell[i] = NAME_values[span.offset + row * span.stride + col + i];
+        }
+    #end
     return cell;
 }
 
 #if IS_OUTPUT
 fn NAME_put(row: u32, col: u32, cell: vec4<SCALAR>) {
     let span = args.NAME;
-#for i in 4
-    if row < span.rows && col + i < span.cols {
-        NAME_values[span.offset + row * span.stride + col + i] = cell[i];
-    }
-#end
+    #for i in 4
+        if row < span.rows && col + i < span.cols {
+            NAME_values[span.offset + row * span.stride + col + i] = cell[i];
+        }
+    #end
 }
 #end
 

@@ -20,7 +20,7 @@ pub enum Outcome {
 }
 
 /// A check takes milliseconds, but may have to compile a kernel and to wait for other programs.
-const DEADLINE: Duration = Duration::from_secs(120);
+pub const DEADLINE: Duration = Duration::from_secs(120);
 
 impl Outcome {
     /// `None` if the check passed.

@@ -17,12 +17,18 @@ const COLS: usize = 768;
 pub enum Problem {
     Elementwise,
     Matmul,
+    /// A matmul whose rows are as wide as a real model's kernels see them, and what [`Self::Elementwise`] leaves out.
+    WideRows,
     /// LoRA and LoKr.
     Adapters,
     Conv,
     Attention {
         head_size: usize,
         masked: bool,
+    },
+    /// Attention whose peaks keep moving.
+    RisingScores {
+        head_size: usize,
     },
     /// Every kernel that reads this format.
     Format(Format),
@@ -68,6 +74,8 @@ impl Problem {
         match self {
             Self::Elementwise => solver.elementwise(),
             Self::Matmul => solver.matmul(),
+            Self::WideRows => solver.wide_rows(),
+            Self::RisingScores { head_size } => solver.rising_scores(head_size),
             Self::Adapters => solver.adapters(),
             Self::Conv => solver.conv(),
             Self::Attention {
@@ -177,6 +185,22 @@ impl<B: Backend> Solver<'_, B> {
         self.answer(&stream, self.precision)
     }
 
+    fn wide_rows(&mut self) -> Result<()> {
+        const TOKENS: usize = 140;
+        let backend = self.backend;
+        let mut x = self.activations(TOKENS, 1280)?;
+        let matrix = self.random_matrix(136, 1280)?;
+        self.multiply(&x, &matrix)?;
+
+        for activation in [Activation::Gelu, Activation::GeluTanh] {
+            self.answer(&backend.activate(&x, activation)?, Precision::Exact)?;
+        }
+        let cos = self.random(TOKENS, 64, Element::F32)?;
+        let sin = self.random(TOKENS, 64, Element::F32)?;
+        backend.rope(&mut x, Rope::new(64).rotate(&cos, &sin, Pairing::Adjacent))?;
+        self.answer(&x, Precision::Exact)
+    }
+
     fn adapters(&mut self) -> Result<()> {
         let x = self.activations(70, 264)?;
         let matrix = self.random_matrix(160, 264)?;
@@ -232,6 +256,24 @@ impl<B: Backend> Solver<'_, B> {
 
     fn attention(&mut self, head_size: usize) -> Result<()> {
         self.attend(570, 650, head_size, Attention::new(head_size))
+    }
+
+    fn rising_scores(&mut self, head_size: usize) -> Result<()> {
+        const LENGTH: usize = 200;
+        let backend = self.backend;
+        let upload = |value: &dyn Fn(usize) -> f32| {
+            let values = Vec::from_iter((0..LENGTH * head_size).map(|at| value(at / head_size)));
+            backend.upload(&values, LENGTH, head_size, Element::Activation)
+        };
+        // From one key to the next, a query's score rises by 0 to 1/4.
+        let q = upload(&|query| (query % 5) as f32 / (16 * head_size) as f32)?;
+        let k = upload(&|key| key as f32)?;
+        let v = self.activations(LENGTH, head_size)?;
+        let out = backend.attention(
+            [q.view(), k.view(), v.view()],
+            Attention::new(head_size).scale(1.0),
+        )?;
+        self.answer(&out, Precision::Exact)
     }
 
     fn masked_attention(&mut self, head_size: usize) -> Result<()> {

@@ -4,8 +4,9 @@
 //! for the kernels that failed.
 
 use super::candidate::{Candidate, Check};
-use super::examiner::{Examiner, Outcome};
+use super::examiner::{DEADLINE, Examiner, Outcome};
 use super::options::GpuOptions;
+use super::threads::within;
 use super::verdicts::{self, Findings, Verdict};
 use crate::{Error, Result};
 
@@ -85,8 +86,12 @@ impl<G: Candidate> Proof<G> {
         }
         // The first check is small, so that a card which computes nothing is given up at once.
         if self.verdicts.len() == 1 {
-            self.gpu
-                .compile_ahead(&|name| !self.findings.contains_key(name));
+            let gpu = self.gpu.clone();
+            let known = self.findings.clone();
+            // A compiler that hangs is then left to the check that waits for it.
+            within(DEADLINE, move || {
+                gpu.compile_ahead(&|name| !known.contains_key(name))
+            });
         }
         let examiner = match &mut self.examiner {
             Some(examiner) => examiner,

@@ -47,12 +47,14 @@ fn gemm_checks(settings: &Settings, operand: Operand) -> Vec<Check> {
             fallback,
         )
     };
-    match operand {
-        Operand::Int8 => vec![of("matmul", Problem::Matmul)],
-        Operand::F32 | Operand::F16 => {
-            vec![of("matmul", Problem::Matmul), of("conv", Problem::Conv)]
-        }
-    }
+    let mut checks = vec![
+        of("matmul", Problem::Matmul),
+        of("matmul of wide rows", Problem::WideRows),
+    ];
+    // This one also takes several panels and dispatches.
+    checks[1].overrides += ",panel=128,submit=0.01";
+    checks.extend((operand != Operand::Int8).then(|| of("conv", Problem::Conv)));
+    checks
 }
 
 /// Each relies only on kernels that the ones before it have covered, and on the decoder of F16.
@@ -96,6 +98,13 @@ pub fn checks(settings: &Settings) -> Vec<Check> {
             masked: false,
         };
         checks.push(check(settings, &what, problem, Some("attention=f32")));
+        let rising = Problem::RisingScores { head_size };
+        checks.push(check(
+            settings,
+            &format!("{what} and rising scores"),
+            rising,
+            Some("attention=f32"),
+        ));
     }
 
     let [exact, fast] = [Precision::Exact, Precision::Fast]

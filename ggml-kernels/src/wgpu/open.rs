@@ -85,8 +85,10 @@ impl Candidate for Wgpu {
     }
 
     fn identity(&self) -> String {
+        // Another release may translate the same sources differently.
+        let release = env!("CARGO_PKG_VERSION");
         format!(
-            "{} {} {}",
+            "{} {} {release} {}",
             self.kind(),
             self.info().driver,
             catalog::build()
@@ -146,14 +148,37 @@ mod tests {
     use super::*;
     use crate::{Backend, Element, Error};
 
-    #[test]
-    fn a_lost_device_is_one_error_from_then_on() {
-        let gpu = match Wgpu::with_settings(0, "check=0") {
+    fn adapter(settings: &str) -> Option<Wgpu> {
+        match Wgpu::with_settings(0, settings) {
             Err(why @ (Error::NoDevice(_) | Error::UnsupportedDevice(_))) => {
                 // The test harness hides `eprintln!`, but not a direct write.
-                return writeln!(std::io::stderr(), "SKIPPED a lost device: {why}").unwrap();
+                writeln!(std::io::stderr(), "SKIPPED a failing adapter: {why}").unwrap();
+                None
             }
-            opened => opened.unwrap(),
+            opened => Some(opened.unwrap()),
+        }
+    }
+
+    #[test]
+    fn work_that_was_dropped_without_an_error_is_noticed() {
+        let Some(gpu) = adapter("check=0,tally=1") else {
+            return;
+        };
+        let one = gpu.upload(&[1.0], 1, 1, Element::F32).unwrap();
+        let mut sum = gpu.zeros(1, 1, Element::F32).unwrap();
+        for _ in 0..300 {
+            gpu.add(&one, 1.0, &mut sum).unwrap();
+        }
+        assert_eq!(gpu.download(&sum).unwrap(), [300.0]);
+        gpu.record().unwrap().lose_a_pass();
+        let error = gpu.download(&sum).unwrap_err().to_string();
+        assert!(error.contains("dropped some work"), "{error}");
+    }
+
+    #[test]
+    fn a_lost_device_is_one_error_from_then_on() {
+        let Some(gpu) = adapter("check=0") else {
+            return;
         };
         let mut x = gpu.zeros(4, 8, Element::F32).unwrap();
         let download = gpu.start_download(&x).unwrap();

@@ -12,7 +12,7 @@ use super::plan::linear::Panels;
 use super::plan::settings::Operand;
 use super::shaders::catalog;
 use super::update::DeviceUpdate;
-use super::weights::{Adapted, Run, Weights};
+use super::weights::{Adapted, PackedRows, Weights};
 use crate::gpu::layout::ROTATION;
 use crate::{Activation, Result};
 
@@ -116,7 +116,7 @@ impl Recorder<'_> {
     fn fill_rows(
         &mut self,
         decoding: &Decoding<'_>,
-        run: &Run,
+        run: &PackedRows,
         adapting: Option<(&DeviceUpdate, usize)>,
         panel: &Rows,
         first: usize,

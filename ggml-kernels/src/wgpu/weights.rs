@@ -7,7 +7,7 @@ use super::device::launch::{Cost, Launch};
 use super::device::memory::{Allocation, Pool, Purpose};
 use super::device::recorder::Recorder;
 use super::device::span::Span;
-use super::plan::layout::{CELL, Scratch, float_bytes, whole_cells};
+use super::plan::layout::{CELL, Scratch, float_bytes, resident_bytes, whole_cells};
 use super::shaders::catalog::{self, CELL_THREADS};
 use super::update::DeviceUpdate;
 use crate::backend::matrix::Placement;
@@ -44,7 +44,7 @@ pub struct Adapted {
 }
 
 /// Some rows of a slab, where a kernel can read them.
-pub struct Run {
+pub struct PackedRows {
     /// All that the buffer holds.
     packed: Packed,
     layout: PartLayout,
@@ -69,7 +69,7 @@ impl Weights {
     }
 }
 
-impl Run {
+impl PackedRows {
     /// That of the bytes on the device.
     pub fn format(&self) -> Format {
         if self.layout.transcoded {
@@ -89,8 +89,8 @@ impl Run {
 
 impl Launch {
     /// The operands of `packed.wgsl`.
-    pub fn packed(self, run: &Run) -> Self {
-        let Run { packed, layout, .. } = run;
+    pub fn packed(self, run: &PackedRows) -> Self {
+        let PackedRows { packed, layout, .. } = run;
         let if_any = |len: usize, offset: usize| if len > 0 { offset } else { 0 };
         let tables = layout.tables;
         let scale_levels_at = layout.tables_at + 4 * tables.levels;
@@ -118,7 +118,7 @@ impl Launch {
 
 impl Recorder<'_> {
     pub fn upload_part(&mut self, packed: &Packed) -> Result<Allocation> {
-        let memory = self.allocate(Purpose::Lasting, PartLayout::of(packed).bytes)?;
+        let memory = self.allocate(Purpose::Lasting, resident_bytes(self.settings, packed))?;
         send_part(packed, &mut |offset, source| {
             self.send(&memory.buffer, offset, source)
         })?;
@@ -126,12 +126,12 @@ impl Recorder<'_> {
     }
 
     /// Sends `packed` to the workspace for streamed rows.
-    fn stream(&mut self, packed: Packed) -> Result<Run> {
+    fn stream(&mut self, packed: Packed) -> Result<PackedRows> {
         let buffer = self.scratch(Scratch::Streamed);
         send_part(&packed, &mut |offset, source| {
             self.send(&buffer, offset, source)
         })?;
-        Ok(Run {
+        Ok(PackedRows {
             layout: PartLayout::of(&packed),
             buffer,
             rows: 0..packed.rows(),
@@ -140,11 +140,11 @@ impl Recorder<'_> {
     }
 
     /// The matrix's `rows`, which are among those of `slab`. If they are streamed, they last until the next such call.
-    pub fn fetch(&mut self, slab: &Slab, rows: Range<usize>) -> Result<Run> {
+    pub fn fetch(&mut self, slab: &Slab, rows: Range<usize>) -> Result<PackedRows> {
         let rows = rows.start - slab.first_row..rows.end - slab.first_row;
         match &slab.memory {
             None => self.stream(slab.packed.slice_rows(rows)?),
-            Some(memory) => Ok(Run {
+            Some(memory) => Ok(PackedRows {
                 packed: slab.packed.clone(),
                 layout: PartLayout::of(&slab.packed),
                 buffer: memory.buffer.clone(),
@@ -154,7 +154,7 @@ impl Recorder<'_> {
     }
 
     /// Writes the weights of `run` to `out`, and zeros to any further columns.
-    pub fn decode(&mut self, run: &Run, out: &Span) -> Result<()> {
+    pub fn decode(&mut self, run: &PackedRows, out: &Span) -> Result<()> {
         const ITEM_VALUES: usize = CELL * CELL_THREADS;
         let shader = catalog::decode(self.settings, run.format(), run.rotation().unwrap_or(1));
         let launch = Launch::new(shader).packed(run).tensor("out", out);

@@ -108,7 +108,7 @@ pub fn cooperative_adapter(settings: &str) -> Option<Subject<ggml_kernels::Wgpu>
 #[cfg(feature = "wgpu")]
 pub fn adapters() -> Vec<Subject<ggml_kernels::Wgpu>> {
     const PLAINEST: &str =
-        "subgroups=0,tile.f32=64x64x4,tile.int8=64x64x4,queries=2,panel=64,submit=0.002";
+        "subgroups=0,tile.f32=64x64x4,tile.int8=64x64x4,queries=2,tally=1,panel=64,submit=0.002";
     let Some(usual) = adapter("", 4) else {
         return Vec::new();
     };

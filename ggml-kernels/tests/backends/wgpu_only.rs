@@ -29,6 +29,10 @@ fn every_tile_multiplies() {
         check(adapter(&format!("tile.f32={tile}"), 4), Precision::Exact);
         check(adapter(&format!("tile.int8={tile}"), 4), Precision::Fast);
     }
+    check(
+        cooperative_adapter("tile.f16=128x128x64,lanes=32"),
+        Precision::Exact,
+    );
     for tile in ["128x128x64", "128x64x64", "128x64x32", "64x64x32"] {
         check(
             cooperative_adapter(&format!("tile.f16={tile}")),
@@ -95,7 +99,12 @@ fn values_far_outside_f16_pass_through_cooperative_matrices() {
 /// Some queries' scores rise from key to key, by less and by more than cooperative attention leaves room for.
 #[test]
 fn attention_follows_peaks_that_keep_rising() {
-    let subjects = [adapter("", 4), cooperative_adapter("")];
+    // With more lanes than it has, a workgroup has spare subgroups, and several threads share a query.
+    let subjects = [
+        adapter("", 4),
+        cooperative_adapter(""),
+        cooperative_adapter("lanes=32"),
+    ];
     for subject in subjects.iter().flatten() {
         let case = Case {
             sequences: &[(70, 200)],

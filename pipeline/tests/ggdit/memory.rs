@@ -228,19 +228,20 @@ fn memory_is_flat_over_many_images() {
 
 #[test]
 fn cuda_keeps_to_its_plans_and_streaming_changes_no_pixel() {
-    check_streaming(open_cuda);
+    check_streaming(open_cuda, 32);
 }
 
 #[test]
 fn wgpu_keeps_to_its_plans_and_streaming_changes_no_pixel() {
-    check_streaming(open_wgpu);
+    // At 32 pixels, the VAE in F32 would need more than the transformer.
+    check_streaming(open_wgpu, 16);
 }
 
-fn check_streaming(open_gpu: impl Fn(&ModelFiles, Option<u64>) -> Option<Pipeline>) {
+fn check_streaming(open_gpu: impl Fn(&ModelFiles, Option<u64>) -> Option<Pipeline>, side: usize) {
     let Some(mut roomy) = open_gpu(&ModelFiles::demo(), None) else {
         return;
     };
-    let request = request("a star", 32, 2);
+    let request = request("a star", side, 2);
     let resident = generate(&mut roomy, &request);
     assert_kept_to_plan(&resident, u64::MAX);
     let decibels = psnr(

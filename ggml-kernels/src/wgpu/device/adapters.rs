@@ -1,5 +1,6 @@
 //! Finding the adapters, and what each can do.
 
+use std::cmp::Reverse;
 use std::sync::LazyLock;
 
 use wgpu::{Backends, CooperativeScalarType, DeviceType, Features, InstanceFlags};
@@ -7,6 +8,8 @@ use wgpu::{Backends, CooperativeScalarType, DeviceType, Features, InstanceFlags}
 use super::native;
 use crate::wgpu::plan::card::{self, AdapterKind, Card, SubgroupSizes};
 use crate::{Error, Result};
+
+const INTEL: u32 = 0x8086;
 
 /// What cooperative matrices need, beside themselves.
 pub const COOPERATIVE: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
@@ -70,7 +73,7 @@ pub fn all() -> &'static [wgpu::Adapter] {
     static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
         let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
         descriptor.backends = Backends::VULKAN | Backends::METAL | Backends::DX12;
-        // The same in every profile. `WGPU_VALIDATION=1` turns the API's own validation on.
+        // By default, a debug build would behave differently.
         descriptor.flags = InstanceFlags::empty();
         let descriptor = descriptor.with_env();
         let backends = descriptor.backends;
@@ -78,7 +81,12 @@ pub fn all() -> &'static [wgpu::Adapter] {
             pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
         adapters.sort_by_cached_key(|adapter| {
             let info = adapter.get_info();
-            (kind_of(&info), info.backend == wgpu::Backend::Dx12)
+            let memory = native::heap(adapter).map(|heap| heap.total);
+            (
+                kind_of(&info),
+                info.backend == wgpu::Backend::Dx12,
+                Reverse(memory),
+            )
         });
         adapters
     });
@@ -164,14 +172,16 @@ pub fn card_of(adapter: &wgpu::Adapter) -> Card {
     }
 
     let has_fragments = |&side: &u32| {
-        adapter.cooperative_matrix_properties().iter().any(|it| {
-            [it.m_size, it.n_size, it.k_size] == [side; 3]
-                && it.ab_type == CooperativeScalarType::F16
-                && it.cr_type == CooperativeScalarType::F32
-        })
+        // Attention needs a thread for each of a subgroup's queries.
+        side as usize <= sizes.largest
+            && adapter.cooperative_matrix_properties().iter().any(|it| {
+                [it.m_size, it.n_size, it.k_size] == [side; 3]
+                    && it.ab_type == CooperativeScalarType::F16
+                    && it.cr_type == CooperativeScalarType::F32
+            })
     };
     let can_cooperate = adapter.features().contains(COOPERATIVE)
-        && (8..=64).contains(&sizes.largest)
+        && sizes.largest <= 64
         && most_threads(&limits) >= card::COOPERATIVE_THREADS
         // On an Intel Mac, Metal only imitates them.
         && (is_apples || !is_metal);
@@ -193,6 +203,8 @@ pub fn card_of(adapter: &wgpu::Adapter) -> Card {
             .then_some(sizes),
         fragment_side: fragment_side.map(|side| side as usize),
         has_int8_dot: native::has_int8_dot(adapter),
+        has_few_registers: info.vendor == INTEL,
+        fails_silently: is_metal,
         largest_buffer: largest_buffer as usize,
     }
 }

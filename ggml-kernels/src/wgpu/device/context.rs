@@ -9,11 +9,8 @@ use wgpu::{ErrorFilter, Features, wgc};
 use super::adapters::{self, AdapterInfo};
 use super::native;
 use crate::wgpu::plan::card::Card;
+use crate::wgpu::plan::layout::BLOCK_BYTES;
 use crate::{Error, Result};
-
-/// wgpu's allocator packs buffers into blocks of this size, and gives a larger buffer memory of its own. With larger
-/// blocks, the gaps between matrices would be memory that no plan counts.
-const BLOCK_BYTES: u64 = 4 << 20;
 
 const HAS_A_CORE: &str = "only in a browser has wgpu no core";
 
@@ -49,7 +46,7 @@ impl Context {
             required_features: adapter.features() & Features::SUBGROUP,
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::Manual {
-                suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES,
+                suballocated_device_memory_block_size: BLOCK_BYTES as u64..BLOCK_BYTES as u64,
             },
             ..wgpu::DeviceDescriptor::default()
         };

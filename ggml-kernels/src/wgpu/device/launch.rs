@@ -91,22 +91,16 @@ impl Launch {
 
     /// The words of the shader's `Arguments`, for the dispatch that starts at `first_item`.
     pub fn arguments(&self, program: &Program, first_item: usize) -> Vec<u32> {
-        let is_declared = |(name, _): &(&str, u32)| find(&program.numbers, name).is_some();
-        assert!(
-            self.numbers.iter().all(is_declared),
-            "{} lacks one of {:?}",
-            self.shader,
-            self.numbers
-        );
-
         let mut words = Vec::new();
         for name in &program.tensors {
             words.extend(find(&self.spans, name).unwrap_or(&[0; 4]));
         }
-        for &(name, _) in &program.numbers {
-            words.push(match name {
-                "first_item" => first_item as u32,
-                _ => *find(&self.numbers, name).unwrap_or(&0),
+        for number in &program.numbers {
+            words.push(match (number.name, find(&self.numbers, number.name)) {
+                ("first_item", _) => first_item as u32,
+                (_, Some(&given)) => given,
+                (_, None) if number.is_optional => 0,
+                (name, None) => panic!("{} needs {name}", self.shader),
             });
         }
         words

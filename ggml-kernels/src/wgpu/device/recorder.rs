@@ -12,6 +12,7 @@ use super::launch::{Cost, Launch};
 use super::memory::{Allocation, Pool, Purpose, SLACK_BYTES};
 use super::pipelines::Pipelines;
 use super::stream::{self, Stream};
+use super::tally::Tally;
 use crate::backend::kernels::Workspace;
 use crate::gpu::profile::KernelTime;
 use crate::gpu::source::{Source, write_f32};
@@ -121,12 +122,15 @@ impl Recorder<'_> {
             None => None,
         };
 
-        let most_operations = self.settings.submission_operations;
+        let stream = &mut self.state.stream;
+        if self.settings.counts_passes && stream.tally.is_none() {
+            stream.tally = Some(Tally::new(&self.device.context, &self.device.pipelines)?);
+        }
+        let most_operations = stream.pace.most_operations(self.settings.submission);
         let most_items = ((most_operations / each.operations()) as usize).clamp(1, MOST_WORKGROUPS);
         let dispatches = items.div_ceil(most_items);
         for own in pieces(0..items, items.div_ceil(dispatches)) {
             self.cancel.check()?;
-            let stream = &mut self.state.stream;
             stream.make_room(own.len() as f64 * each.operations(), most_operations)?;
             stream.dispatch(&pipeline, &launch, own);
         }

@@ -1,13 +1,17 @@
 //! Commands on their way to the adapter: gathered into short submissions, of which only a few are in flight.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use wgpu::{BindGroupEntry, BindingResource, BufferUsages};
 
 use super::context::{Context, Mapping, Submission};
 use super::launch::Launch;
+use super::pace::Pace;
 use super::pipelines::Pipeline;
+use super::tally::Tally;
 use crate::Result;
 
 /// Enough for the host to fill one while the GPU runs another. A cancelled run ends after these.
@@ -31,11 +35,15 @@ struct Gathering {
 
 struct InFlight {
     submission: Submission,
+    sent: Instant,
+    operations: f64,
     staging: Option<(wgpu::Buffer, Mapping)>,
 }
 
 pub struct Stream {
     context: Arc<Context>,
+    pub pace: Pace,
+    pub tally: Option<Tally>,
     gathering: Option<Gathering>,
     in_flight: VecDeque<InFlight>,
     /// Mapped, and free to be filled.
@@ -49,6 +57,8 @@ impl Stream {
     pub fn new(context: Arc<Context>) -> Result<Self> {
         let arguments_usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
         Ok(Self {
+            pace: Pace::default(),
+            tally: None,
             gathering: None,
             in_flight: VecDeque::new(),
             spare_staging: Vec::new(),
@@ -79,7 +89,8 @@ impl Stream {
     /// Counts `operations` for the next dispatch, in a new submission if this one would pass `most_operations`.
     pub fn make_room(&mut self, operations: f64, most_operations: f64) -> Result<()> {
         let gathering = self.gathering();
-        let is_full = gathering.arguments.len() == MOST_DISPATCHES * ARGUMENT_WORDS;
+        // The tally is a dispatch too.
+        let is_full = gathering.arguments.len() / ARGUMENT_WORDS + 2 > MOST_DISPATCHES;
         let would_be_long =
             gathering.operations > 0.0 && gathering.operations + operations > most_operations;
         if is_full || would_be_long {
@@ -90,13 +101,32 @@ impl Stream {
     }
 
     /// Follows [`Self::make_room`].
-    pub fn dispatch(
-        &mut self,
-        pipeline: &Pipeline,
-        launch: &Launch,
-        items: std::ops::Range<usize>,
-    ) {
-        let mut words = launch.arguments(&pipeline.program, items.start);
+    pub fn dispatch(&mut self, pipeline: &Pipeline, launch: &Launch, items: Range<usize>) {
+        let bind_group = self.bind(pipeline, launch, items.start);
+        let mut tally = self.tally.take();
+        let counting = tally.as_mut().map(|tally| {
+            tally.expected = tally.expected.wrapping_add(1);
+            (
+                tally.pipeline.clone(),
+                self.bind(&tally.pipeline, &tally.launch, 0),
+            )
+        });
+        self.tally = tally;
+
+        let mut pass = self.encoder().begin_compute_pass(&Default::default());
+        let mut run = |pipeline: &Pipeline, bind_group, workgroups: usize| {
+            pass.set_pipeline(&pipeline.compiled);
+            pass.set_bind_group(0, &bind_group, &[]);
+            pass.dispatch_workgroups(workgroups as u32, 1, 1);
+        };
+        run(pipeline, bind_group, items.len());
+        if let Some((pipeline, bind_group)) = counting {
+            run(&pipeline, bind_group, 1);
+        }
+    }
+
+    fn bind(&mut self, pipeline: &Pipeline, launch: &Launch, first_item: usize) -> wgpu::BindGroup {
+        let mut words = launch.arguments(&pipeline.program, first_item);
         assert!(words.len() <= ARGUMENT_WORDS);
         words.resize(ARGUMENT_WORDS, 0);
         let gathered = &mut self.gathering().arguments;
@@ -119,19 +149,13 @@ impl Stream {
         let entries = (0..)
             .zip(resources)
             .map(|(binding, resource)| BindGroupEntry { binding, resource });
-        let bind_group = self
-            .context
+        self.context
             .device
             .create_bind_group(&wgpu::BindGroupDescriptor {
                 label: None,
                 layout: &pipeline.layout,
                 entries: &Vec::from_iter(entries),
-            });
-
-        let mut pass = self.encoder().begin_compute_pass(&Default::default());
-        pass.set_pipeline(&pipeline.compiled);
-        pass.set_bind_group(0, &bind_group, &[]);
-        pass.dispatch_workgroups(items.len() as u32, 1, 1);
+            })
     }
 
     /// Queues a copy of `bytes`, which are whole words.
@@ -185,6 +209,7 @@ impl Stream {
                 .queue
                 .write_buffer(&self.arguments, 0, arguments);
             gathering.staging.iter().for_each(wgpu::Buffer::unmap);
+            let sent = Instant::now();
             let submission = self.context.submit(gathering.encoder)?;
             let remapped = |buffer| {
                 let mapping = Mapping::start(&buffer, wgpu::MapMode::Write, submission);
@@ -192,6 +217,8 @@ impl Stream {
             };
             self.in_flight.push_back(InFlight {
                 submission,
+                sent,
+                operations: gathering.operations,
                 staging: gathering.staging.map(remapped),
             });
             self.leave_in_flight(IN_FLIGHT)?;
@@ -212,6 +239,8 @@ impl Stream {
                 .pop_front()
                 .expect("there are more than none");
             self.context.wait_for(oldest.submission)?;
+            self.pace
+                .note(oldest.operations, oldest.sent, Instant::now());
             if let Some((buffer, mapping)) = oldest.staging {
                 mapping.finish(&self.context)?;
                 self.spare_staging.push(buffer);

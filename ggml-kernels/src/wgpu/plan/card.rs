@@ -48,6 +48,10 @@ pub struct Card {
     pub fragment_side: Option<usize>,
     /// Whether a dot product of four int8 is one instruction.
     pub has_int8_dot: bool,
+    /// Whether a thread has only about 64 registers, as on Intel's GPUs.
+    pub has_few_registers: bool,
+    /// Whether work can fail without an error, as on Metal.
+    pub fails_silently: bool,
     /// The most bytes that can be both allocated and bound at once.
     pub largest_buffer: usize,
 }
@@ -63,6 +67,8 @@ impl Card {
             }),
             fragment_side: None,
             has_int8_dot: true,
+            has_few_registers: false,
+            fails_silently: false,
             largest_buffer: i32::MAX as usize,
         }
     }

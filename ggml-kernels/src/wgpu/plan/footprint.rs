@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::card::Card;
 use super::layout::{
     self, FilterLayout, Runs, absmax_scratch, attends_cooperatively, boosts_bytes, float_bytes,
-    slabs, whole_cells,
+    resident_bytes, slabs, whole_cells,
 };
 use super::linear::LinearPlan;
 use super::settings::{Operand, Settings};
@@ -13,7 +13,7 @@ use crate::backend::filter::Window;
 use crate::backend::kernels::{Footprint, Scratch, Work};
 use crate::backend::matrix::Placement;
 use crate::backend::update::{Product, Update};
-use crate::gpu::layout::{PartLayout, decoded_on_host, packed_bytes};
+use crate::gpu::layout::{PartLayout, decoded_on_host};
 use crate::{DryRun, Element, Packed};
 
 impl DryRun {
@@ -47,7 +47,10 @@ impl Footprint for Settings {
     fn weights(&self, parts: &[Packed], placement: Placement) -> u64 {
         let mut bytes = 0;
         if !placement.streamed {
-            bytes += packed_bytes(&slabs(self, parts));
+            bytes = slabs(self, parts)
+                .iter()
+                .map(|slab| resident_bytes(self, slab))
+                .sum();
         }
         if self.balances(parts, placement) {
             bytes += boosts_bytes(parts[0].cols());

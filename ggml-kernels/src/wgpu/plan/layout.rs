@@ -13,6 +13,9 @@ pub const CELL: usize = 4;
 /// The widest head that attention takes on cooperative matrices, and the output channels of one item in F32.
 pub const HEAD_SLICE: usize = 128;
 
+/// wgpu's allocator packs buffers into blocks of this size, its least, and gives a larger buffer memory of its own.
+pub const BLOCK_BYTES: usize = 4 << 20;
+
 /// The bytes of `len` F32 values, which activations are too.
 pub fn float_bytes(len: usize) -> usize {
     aligned_bytes(4 * len)
@@ -113,6 +116,17 @@ pub fn slabs(settings: &Settings, parts: &[Packed]) -> Vec<Packed> {
         slabs.extend(pieces(0..part.rows(), most_rows.max(1)).map(slab));
     }
     slabs
+}
+
+/// The memory of a slab that stays on the device. A block that holds only a few has a gap, which they are counted with.
+pub fn resident_bytes(settings: &Settings, slab: &Packed) -> usize {
+    let bytes = PartLayout::of(slab).bytes;
+    match BLOCK_BYTES / bytes {
+        in_block @ 1..16 => (BLOCK_BYTES / in_block / 256 * 256)
+            .min(settings.largest_buffer)
+            .max(bytes),
+        _ => bytes,
+    }
 }
 
 /// The boosts of a matrix's columns, and then their reciprocals.

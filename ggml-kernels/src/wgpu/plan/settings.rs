@@ -6,7 +6,7 @@ use super::card::{AdapterKind, Card, SubgroupSizes};
 use crate::{Error, Precision, Result};
 
 const HELP: &str = "there are check=0, subgroups=0, matmul=f32|f16, fast=exact|int8, attention=f32|f16, \
-    tile.f32=, tile.int8= and tile.f16=TOKENSxOUTPUTSxROWS, queries=2|4, submit=GFLOP, panel=KIB and buffer=MIB";
+    tile.f32=, tile.int8= and tile.f16=TOKENSxOUTPUTSxROWS, queries=2|4, lanes=32|64, tally=1, submit=GFLOP, panel=KIB and buffer=MIB";
 
 /// The widest row whose 8-bit products cannot overflow their sum.
 const WIDEST_INT8_ROW: usize = 1 << 16;
@@ -89,6 +89,13 @@ impl fmt::Display for Tile {
     }
 }
 
+/// The bounds on the most arithmetic in one submission. See `device/pace.rs`.
+#[derive(Clone, Copy, Debug)]
+pub struct SubmissionSize {
+    pub least: f64,
+    pub largest: f64,
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub card: Card,
@@ -100,8 +107,9 @@ pub struct Settings {
     tiles: [Tile; 3],
     /// The queries of one thread in F32 attention.
     pub own_queries: usize,
-    /// The most arithmetic in one submission. Windows resets a GPU that takes two seconds over one.
-    pub submission_operations: f64,
+    pub submission: SubmissionSize,
+    /// See `device/tally.rs`.
+    pub counts_passes: bool,
     /// The most bytes of a matrix that are decoded at once, and that lie packed in one buffer.
     pub panel_bytes: usize,
     pub largest_buffer: usize,
@@ -113,6 +121,7 @@ impl Settings {
         // A driver on the CPU only imitates them.
         let is_cooperative = card.fragment_side.is_some() && !is_software;
         let in_registers = match card.kind {
+            _ if card.has_few_registers => Tile::SMALL,
             AdapterKind::Discrete => Tile::new(128, 128, 8),
             _ => Tile::new(128, 64, 4),
         };
@@ -140,12 +149,16 @@ impl Settings {
             // wgpu has no 8-bit cooperative matrices, and those in F16 outrun dot products.
             int8_matmul: card.has_int8_dot && !is_cooperative,
             tiles: [in_floats, cooperative, in_registers],
-            own_queries: if card.kind == AdapterKind::Integrated {
+            own_queries: if card.has_few_registers || card.kind == AdapterKind::Integrated {
                 2
             } else {
                 4
             },
-            submission_operations,
+            submission: SubmissionSize {
+                least: submission_operations,
+                largest: 8.0 * submission_operations,
+            },
+            counts_passes: card.fails_silently,
             panel_bytes: card.largest_buffer.min(128 << 20),
             largest_buffer: card.largest_buffer,
         }
@@ -183,10 +196,19 @@ impl Settings {
             ("attention", "f32") => self.cooperative_attention = false,
             ("attention", "f16") if can_cooperate => self.cooperative_attention = true,
             ("fast", "exact" | "int8") => self.int8_matmul = value == "int8",
+            ("tally", "1") => self.counts_passes = true,
+            ("lanes", "32" | "64") => {
+                let sizes = self.subgroups.as_mut()?;
+                sizes.largest = sizes.largest.max(count()?);
+            }
             ("queries", "2" | "4") => self.own_queries = count()?,
             ("submit", _) => {
                 let billions: f64 = value.parse().ok()?;
-                self.submission_operations = (billions > 0.0).then_some(billions * 1e9)?;
+                let operations = (billions > 0.0).then_some(billions * 1e9)?;
+                self.submission = SubmissionSize {
+                    least: operations,
+                    largest: operations,
+                };
             }
             ("panel", _) => self.panel_bytes = count()?.checked_mul(1 << 10)?,
             ("buffer", _) => {

@@ -101,6 +101,10 @@ pub fn absmax(settings: &Settings) -> Shader {
         .constant("THREAD_CELLS", ABSMAX_CELLS)
 }
 
+pub fn tally() -> Shader {
+    Shader::new("tally")
+}
+
 pub fn kronecker() -> Shader {
     Shader::new("kronecker")
 }

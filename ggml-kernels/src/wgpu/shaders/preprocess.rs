@@ -4,9 +4,10 @@
 //! |---|---|
 //! | `#include NAME` | the file `NAME.wgsl`, unless it is there already |
 //! | `#if FLAG`, `#else`, `#end` | lines for one variant |
-//! | `#const NAME = A * B / C` | a `u32` that later `#` lines can use too. It is worked out from the left, and rounded up |
+//! | `#const NAME = A * B / C` | a `u32` that later `#` lines can use too. It is worked out from the left. `/` must leave no remainder, and `div_ceil` rounds up |
 //! | `#for i in COUNT`, `#end` | a loop that is unrolled, so that what `i` indexes stays in registers on every driver |
-//! | `#argument name: u32` | a number that the launcher gives, as `args.name`. It is 0 if it gives none |
+//! | `#argument name: u32` | a number that the launcher gives, as `args.name` |
+//! | `#optional name: u32` | the same, but 0 if the launcher gives none |
 //! | `#input x`, `#output x`, each perhaps with `: TYPE` | a rectangle of a tensor. See `tensor.wgsl` |
 //! | `#read name: TYPE`, `#write name: TYPE` | a whole buffer |
 //!
@@ -25,8 +26,14 @@ pub struct Program {
     pub buffers: Vec<Binding>,
     /// The arguments start with the span of each of these.
     pub tensors: Vec<&'static str>,
-    /// These follow, with their types.
-    pub numbers: Vec<(&'static str, &'static str)>,
+    /// These follow.
+    pub numbers: Vec<Number>,
+}
+
+pub struct Number {
+    pub name: &'static str,
+    of_type: &'static str,
+    pub is_optional: bool,
 }
 
 pub struct Binding {
@@ -72,7 +79,7 @@ fn block_ends(lines: &[&str]) -> (Option<usize>, usize) {
     let mut depth = 0;
     let mut otherwise = None;
     for (at, line) in lines.iter().enumerate() {
-        match line.split(' ').next() {
+        match line.split_whitespace().next() {
             Some("#if" | "#for") => depth += 1,
             Some("#else") if depth == 0 => otherwise = Some(at),
             Some("#end") if depth == 0 => return (otherwise, at),
@@ -104,6 +111,7 @@ impl Preprocessor {
     fn expand(&mut self, mut lines: &[&'static str]) {
         while let [line, rest @ ..] = lines {
             lines = rest;
+            let line = line.trim_start();
             if !line.starts_with('#') {
                 self.write(line);
                 continue;
@@ -118,7 +126,11 @@ impl Preprocessor {
                     let (name, product) = words.split_once(" = ").expect("a constant has a value");
                     self.define(name, self.evaluate(product));
                 }
-                "#argument" => self.program.numbers.push((name, of_type)),
+                "#argument" | "#optional" => self.program.numbers.push(Number {
+                    name,
+                    of_type,
+                    is_optional: directive == "#optional",
+                }),
                 "#input" | "#output" => self.declare_tensor(name, of_type, directive == "#output"),
                 "#read" | "#write" => {
                     let declaration = self.bind(name, directive == "#write");
@@ -154,18 +166,21 @@ impl Preprocessor {
 
     fn evaluate(&self, product: &str) -> usize {
         let mut result = 1_usize;
-        let mut divides = false;
+        let mut operator = "*";
         for word in product.split(' ') {
-            if matches!(word, "*" | "/") {
-                divides = word == "/";
+            if matches!(word, "*" | "/" | "div_ceil") {
+                operator = word;
                 continue;
             }
             let known = word.parse().ok().or(self.constants.get(word).copied());
             let value = known.unwrap_or_else(|| panic!("{word} is not a constant"));
-            result = if divides {
-                result.div_ceil(value)
-            } else {
-                result * value
+            assert!(
+                operator != "/" || result.is_multiple_of(value),
+                "{product} is not whole"
+            );
+            result = match operator {
+                "*" => result * value,
+                _ => result.div_ceil(value),
             };
         }
         result
@@ -203,7 +218,7 @@ impl Preprocessor {
         let spans = tensors.iter().map(|name| format!("{name}: Span,"));
         let numbers = numbers
             .iter()
-            .map(|(name, of_type)| format!("{name}: {of_type},"));
+            .map(|Number { name, of_type, .. }| format!("{name}: {of_type},"));
         let fields: String = spans.chain(numbers).collect();
         self.write(&format!("struct Arguments {{ {fields} }}"));
         self.write("@group(0) @binding(0) var<uniform> args: Arguments;");

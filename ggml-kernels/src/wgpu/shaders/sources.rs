@@ -36,6 +36,7 @@ pub const SOURCES: &[(&str, &str)] = &embedded![
     rope,
     rotation,
     round,
+    tally,
     target,
     tensor,
     tiles,

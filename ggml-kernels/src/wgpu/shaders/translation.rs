@@ -28,6 +28,7 @@ fn general_shaders(settings: &Settings) -> Vec<Shader> {
     shaders.extend([
         catalog::absmax(settings),
         catalog::kronecker(),
+        catalog::tally(),
         catalog::norm(settings, 4096, Identity),
         catalog::rope(),
         catalog::decode(settings, Format::I8, 256),
@@ -128,7 +129,11 @@ fn to_metal(shader: &Shader, module: &naga::Module, info: &naga::valid::ModuleIn
 
 fn to_hlsl(shader: &Shader, module: &naga::Module, info: &naga::valid::ModuleInfo) {
     let options = hlsl::Options {
-        shader_model: hlsl::ShaderModel::V6_4,
+        // Windows' own compiler has only the older one, and wgpu then offers no subgroups.
+        shader_model: match shader.flags.contains(&"SUBGROUPS") {
+            true => hlsl::ShaderModel::V6_4,
+            false => hlsl::ShaderModel::V5_1,
+        },
         fake_missing_bindings: true,
         ..hlsl::Options::default()
     };

@@ -94,6 +94,15 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // With no desktop, as in a container, Mesa's layer that orders the Vulkan devices prints errors about that.
+    #[cfg(target_os = "linux")]
+    if env::var_os("XDG_RUNTIME_DIR").is_none() {
+        #[expect(unsafe_code)]
+        // SAFETY: no other thread has been started.
+        unsafe {
+            env::set_var("NODEVICE_SELECT", "1");
+        }
+    }
     ExitCode::from(run_words(env::args_os().collect()))
 }
 

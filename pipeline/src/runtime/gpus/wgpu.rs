@@ -7,6 +7,8 @@ use ggml_kernels::{AdapterKind, AnyBackend, Benchmark, GpuOptions, Result, Trial
 use super::driver::{Description, Driver};
 
 const NVIDIA: u32 = 0x10de;
+/// With less, a published model does not fit even if all of its blocks are streamed, and the CPU can run it.
+const LEAST_MEMORY: u64 = 2_000_000_000;
 
 pub(super) struct WgpuDriver;
 
@@ -24,8 +26,10 @@ impl Driver for WgpuDriver {
         // Whoever has said which of these cards a program may use does not want another reached by way of Vulkan.
         let is_rationed =
             info.vendor == NVIDIA && std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
+        let is_tiny = info.total_memory.is_some_and(|bytes| bytes < LEAST_MEMORY);
         let passed_over = match info.adapter_kind {
             AdapterKind::Software => Some("it computes on the CPU"),
+            _ if is_tiny => Some("it has less than 2 GB of memory"),
             _ => is_rationed.then_some("CUDA_VISIBLE_DEVICES is set"),
         };
         let kind = info.adapter_kind.to_string();
