@@ -18,7 +18,14 @@ from case import Case
 from weights import find
 
 # In dB. CUDA has BF16 activations, and `fast` rounds them to 8 bits.
-THRESHOLDS = {("cpu", "exact"): 60.0, ("cuda", "exact"): 38.0, ("cpu", "fast"): 33.0, ("cuda", "fast"): 33.0}
+THRESHOLDS = {
+    ("cpu", "exact"): 60.0,
+    ("cuda", "exact"): 38.0,
+    ("wgpu", "exact"): 38.0,
+    ("cpu", "fast"): 33.0,
+    ("cuda", "fast"): 33.0,
+    ("wgpu", "fast"): 33.0,
+}
 
 
 def psnr(first: Image.Image, second: Image.Image) -> float:
