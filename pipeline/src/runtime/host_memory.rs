@@ -34,8 +34,18 @@ pub(crate) fn budget() -> Option<u64> {
     let system = system()?;
     let read = |name| fs::read_to_string(Path::new("/proc/self").join(name)).unwrap_or_default();
     let in_groups = room_in_groups(&read("cgroup"), &read("mountinfo"));
-    let free = system.available_memory().min(in_groups.unwrap_or(u64::MAX));
+    let free = available(&system).min(in_groups.unwrap_or(u64::MAX));
     Some(free - RESERVE.min(free / 2))
+}
+
+/// What no program holds, cached files included.
+fn available(system: &System) -> u64 {
+    if cfg!(target_os = "macos") {
+        // What macOS calls available is all that it could compress or swap, which takes in other
+        // programs' memory.
+        return system.total_memory().saturating_sub(system.used_memory());
+    }
+    system.available_memory()
 }
 
 /// The least room in the process's control group and in those above it, of either version.
