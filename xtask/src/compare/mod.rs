@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use ggdit::Device;
-use ggml_kernels::InstructionSet;
+use ggml_kernels::{InstructionSet, Wgpu};
 
 use crate::bench::findings::Findings;
 use crate::programs;
@@ -65,11 +65,12 @@ pub struct Args {
 }
 
 fn parse_device(text: &str) -> Result<Device> {
+    let device = text.parse()?;
     ensure!(
-        text == "cpu" || text.starts_with("wgpu"),
+        matches!(device, Device::Cpu | Device::Wgpu(_)),
         "it must be cpu, wgpu or wgpu:N; `xtask bench` times CUDA"
     );
-    Ok(text.parse()?)
+    Ok(device)
 }
 
 fn parse_side(text: &str) -> Result<usize> {
@@ -91,10 +92,9 @@ pub fn run(args: Args) -> Result<()> {
     let threads = args
         .threads
         .map_or_else(std::thread::available_parallelism, Ok)?;
-    let device_name = if is_cpu {
-        describe_cpu(threads.get())
-    } else {
-        ours::device_name(&bin, args.device, scratch)?
+    let device_name = match args.device {
+        Device::Wgpu(ordinal) => Wgpu::describe(ordinal)?.name,
+        _ => describe_cpu(threads.get()),
     };
     let sd_cpp = match &args.sd_cpp {
         Some(program) if is_cpu => Some(SdCpp::on_cpu(program, scratch)?),

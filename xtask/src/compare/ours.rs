@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use ggdit::Device;
 use serde::Deserialize;
 
@@ -20,18 +20,6 @@ struct Picture {
 struct Seconds {
     steps: Vec<f64>,
     decode: f64,
-}
-
-/// What `doctor --json` prints.
-#[derive(Deserialize)]
-struct Doctor {
-    devices: Vec<Examined>,
-}
-
-#[derive(Deserialize)]
-struct Examined {
-    device: String,
-    name: Option<String>,
 }
 
 pub fn measure(bin: &Path, device: Device, precision: &str, work: &Work<'_>) -> Result<Figures> {
@@ -67,22 +55,4 @@ pub fn measure(bin: &Path, device: Device, precision: &str, work: &Work<'_>) -> 
         times.decodes.push(seconds.decode);
     }
     times.figures(work.pictures, finished.peak_resident_bytes)
-}
-
-/// What the driver calls `device`.
-pub fn device_name(bin: &Path, device: Device, scratch: &Path) -> Result<String> {
-    let finished = finish(Command::new(bin).args(["doctor", "--json"]), scratch)?;
-    let doctor: Doctor =
-        serde_json::from_str(&finished.stdout).context("cannot read the report of ggdit doctor")?;
-    for examined in doctor.devices {
-        if examined
-            .device
-            .parse()
-            .is_ok_and(|found: Device| found == device)
-            && let Some(name) = examined.name
-        {
-            return Ok(name);
-        }
-    }
-    bail!("there is no device {device}: `ggdit doctor` lists them")
 }
