@@ -1,10 +1,11 @@
 //! Convolution as a sum of matmuls, one for each tap of the window, whose input rows are pixels
-//! read in place.
+//! read in place. Most of an autoencoder's are large enough to go to `winograd` instead.
 
 use super::device::Cpu;
 use super::gemm::{Blocking, Finish};
 use super::rows::{Rows, SharedRows, Store};
 use super::views::vector;
+use super::winograd;
 use super::workers::{Machine, Needs, Workers};
 use crate::backend::filter::Window;
 use crate::backend::kernels::ConvPass;
@@ -19,15 +20,31 @@ fn blocking(machine: Machine, size: Size, window: &Window) -> Blocking {
     Blocking::new(machine, height * width, window.outputs, MOST_BLOCK_ROWS)
 }
 
-/// The shared scratch is one pixel of zeros, which pads the image.
 pub fn needs(machine: Machine, size: Size, window: &Window) -> Needs {
-    Needs {
-        private: blocking(machine, size, window).scratch(),
-        shared: window.inputs,
+    match winograd::Plan::new(machine, size, window) {
+        Some(plan) => plan.needs(),
+        None => Needs {
+            private: blocking(machine, size, window).scratch(),
+            // One pixel of zeros, which pads the image.
+            shared: window.inputs,
+        },
     }
 }
 
 pub fn run(
+    workers: &mut Workers<'_>,
+    shared: &mut [f32],
+    image: Rows<'_>,
+    pass: ConvPass<'_, Cpu>,
+    out: Output<'_, Cpu>,
+) {
+    match winograd::Plan::new(workers.machine, pass.size, pass.window) {
+        Some(plan) => plan.run(workers, shared, image, pass, out),
+        None => run_direct(workers, shared, image, pass, out),
+    }
+}
+
+fn run_direct(
     workers: &mut Workers<'_>,
     zeros: &mut [f32],
     image: Rows<'_>,

@@ -3,7 +3,7 @@
 //!
 //! `simd` holds all that is particular to an instruction set, and `tile` the one multiplying loop
 //! that is built from it. `gemm` blocks that loop for the caches on behalf of `linear` and `conv`;
-//! `attention` drives it directly. A single token has no use for tiles, and goes to `matvec`. Only
+//! `attention` and `winograd` drive it directly. A single token has no use for tiles, and goes to `matvec`. Only
 //! Arm's i8mm needs a `layout` and a tile of its own. `operations` is the way in.
 
 mod adapters;
@@ -34,6 +34,7 @@ mod tile;
 mod unpack;
 mod views;
 mod weights;
+mod winograd;
 mod workers;
 
 pub use device::Cpu;

@@ -71,14 +71,26 @@ pub fn strip<T>(first: usize, count: usize, row: impl Fn(usize) -> T) -> [T; ROW
 
 impl Tile<'_> {
     pub fn multiply(&mut self, isa: Isa, merge: Merge<'_>) {
-        dispatch!(isa, simd => self.multiply_floats(simd, merge));
+        dispatch!(isa, simd => self.multiply_floats(simd, merge, |_| ()));
+    }
+
+    /// As [`Self::multiply`], and meanwhile fetches `later`, up to two lines in every four steps.
+    /// All at once, they would wait for each other.
+    pub fn multiply_and_fetch(&mut self, isa: Isa, merge: Merge<'_>, later: &[f32]) {
+        let pace = later.len().div_ceil(self.inputs[0].len() / 2);
+        let fetch = |quad: usize| {
+            prefetch_at(later, 2 * quad * pace);
+            prefetch_at(later, (2 * quad + 1) * pace);
+        };
+        dispatch!(isa, simd => self.multiply_floats(simd, merge, fetch));
     }
 
     #[inline(always)]
-    fn multiply_floats<S: Simd>(&mut self, simd: S, merge: Merge<'_>) {
+    fn multiply_floats<S: Simd>(&mut self, simd: S, merge: Merge<'_>, fetch: impl Fn(usize)) {
         self.run(
             simd,
             [0.0; ROWS],
+            fetch,
             #[inline(always)]
             |sums, weights, inputs| simd.mul_add(weights, inputs, sums),
             #[inline(always)]
@@ -87,27 +99,28 @@ impl Tile<'_> {
     }
 
     /// Each row's sums begin at its `start`, grow by `step(sums, weights, inputs)`, and are stored
-    /// as `finish(row, col, old, new)`.
+    /// as `finish(row, col, old, new)`. `fetch(quad)` is called before every four steps.
     #[inline(always)]
     fn run<S: Simd>(
         &mut self,
         simd: S,
         start: [f32; ROWS],
+        fetch: impl Fn(usize),
         step: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats,
         finish: impl Fn(usize, usize, S::Floats, S::Floats) -> S::Floats,
     ) {
         // Each width is a large function, so `const` keeps a set from compiling those that it never
         // runs.
         if const { S::PANEL == LINE && S::LANES == 4 } {
-            self.run_vectors::<S, 4>(simd, start, step, finish)
+            self.run_vectors::<S, 4>(simd, start, fetch, step, finish)
         } else if const { S::PANEL == LINE && S::LANES == 8 } {
-            self.run_vectors::<S, 2>(simd, start, step, finish)
+            self.run_vectors::<S, 2>(simd, start, fetch, step, finish)
         } else {
             match self.cols.next_multiple_of(LINE) / S::LANES {
-                1 => self.run_vectors::<S, 1>(simd, start, step, finish),
-                2 => self.run_vectors::<S, 2>(simd, start, step, finish),
-                3 => self.run_vectors::<S, 3>(simd, start, step, finish),
-                _ => self.run_vectors::<S, 4>(simd, start, step, finish),
+                1 => self.run_vectors::<S, 1>(simd, start, fetch, step, finish),
+                2 => self.run_vectors::<S, 2>(simd, start, fetch, step, finish),
+                3 => self.run_vectors::<S, 3>(simd, start, fetch, step, finish),
+                _ => self.run_vectors::<S, 4>(simd, start, fetch, step, finish),
             }
         }
     }
@@ -121,6 +134,7 @@ impl Tile<'_> {
         &mut self,
         simd: S,
         start: [f32; ROWS],
+        fetch: impl Fn(usize),
         step: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats,
         finish: impl Fn(usize, usize, S::Floats, S::Floats) -> S::Floats,
     ) {
@@ -152,6 +166,7 @@ impl Tile<'_> {
         let mut fours = [inputs[0].as_chunks::<4>().0; ROWS];
         each_row!(row => fours[row] = &inputs[row].as_chunks().0[..quads]);
         for (quad, weights) in (0..quads).zip(panel.chunks_exact(4 * S::PANEL)) {
+            fetch(quad);
             if quad % (LINE / 4) == 0 {
                 each_row!(row => prefetch_at(self.upcoming[row], 4 * quad));
             }
@@ -183,6 +198,7 @@ impl IntKernel for IntTile<'_, '_> {
         self.tile.run(
             simd,
             *self.starts,
+            |_| (),
             dot,
             #[inline(always)]
             |row, col, old, new| {

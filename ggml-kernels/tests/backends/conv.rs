@@ -7,6 +7,8 @@ on_every_backend!(
     same_size,
     downsampling,
     upsampling,
+    large_images,
+    large_upsampling,
     time_slices,
     no_channels
 );
@@ -125,6 +127,33 @@ fn downsampling<B: Backend>(subject: &Subject<B>) {
 fn upsampling<B: Backend>(subject: &Subject<B>) {
     for size in [(1, 1), (3, 2), (9, 15)] {
         check(subject, size, [24, 16, 3], Sampling::Up);
+    }
+}
+
+/// The CPU takes these by Winograd's method. Their sides leave every remainder of its patches, and
+/// the widest has more patches in a row than it takes at once.
+fn large_images<B: Backend>(subject: &Subject<B>) {
+    let cases = [
+        ((24, 28), [16, 3, 3]),
+        ((21, 34), [32, 70, 3]),
+        ((22, 27), [144, 16, 3]),
+        ((23, 25), [272, 5, 3]),
+        ((7, 401), [16, 17, 3]),
+        ((211, 3), [16, 8, 3]),
+    ];
+    for (size, filter) in cases {
+        check(subject, size, filter, Sampling::Same);
+    }
+}
+
+fn large_upsampling<B: Backend>(subject: &Subject<B>) {
+    let cases = [
+        ((35, 41), [16, 17, 3]),
+        ((37, 38), [144, 2, 3]),
+        ((4, 499), [16, 3, 3]),
+    ];
+    for (size, filter) in cases {
+        check(subject, size, filter, Sampling::Up);
     }
 }
 
