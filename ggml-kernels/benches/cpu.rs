@@ -1,7 +1,9 @@
-//! The CPU backend at ERNIE-Image's shapes, on one thread unless `THREADS` says otherwise.
+//! The CPU backend at ERNIE-Image's shapes, on one thread unless `THREADS` says otherwise. `SET`
+//! may name an instruction set, such as `AVX2`.
 //!
-//! Throughput is in floating-point operations where an operation multiplies, and otherwise in
-//! values. One thread is timed by its CPU time, which other programs disturb less.
+//! Throughput is in floating-point operations where an operation multiplies, counted as the plain
+//! method would do them, and otherwise in values.
+//! One thread is timed by its CPU time, which other programs disturb less.
 
 use std::cell::LazyCell;
 use std::time::{Duration, Instant};
@@ -10,8 +12,8 @@ use cpu_time::ThreadTime;
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, SamplingMode, Throughput};
 use ggml_kernels::{
-    Activation, Adapter, Attention, Backend, Conv, Cpu, Element, Format, GroupNorm, Linear, Matrix,
-    Norm, Output, Packed, Pairing, Precision, Result, Role, Rope, Tensor,
+    Activation, Adapter, Attention, Backend, Conv, Cpu, Element, Format, GroupNorm, InstructionSet,
+    Linear, Matrix, Norm, Output, Packed, Pairing, Precision, Result, Role, Rope, Tensor,
 };
 
 const WIDTH: usize = 4096;
@@ -23,7 +25,14 @@ const TOKENS: usize = 1024;
 fn main() -> Result<()> {
     let threads =
         std::env::var("THREADS").map_or(1, |count| count.parse().expect("THREADS is a number"));
-    let cpu = Cpu::with_threads(threads)?;
+    let cpu = match std::env::var("SET") {
+        Ok(name) => {
+            let mut sets = InstructionSet::available().into_iter();
+            let set = sets.find(|set| set.to_string() == name);
+            Cpu::with_instruction_set(threads, set.expect("SET is one that this CPU has"))?
+        }
+        Err(_) => Cpu::with_threads(threads)?,
+    };
     let brief = Criterion::default()
         .sample_size(10)
         .warm_up_time(Duration::from_millis(200));
@@ -83,13 +92,15 @@ fn tensor(cpu: &Cpu, rows: usize, cols: usize, element: Element) -> Result<Tenso
     cpu.upload(&noise(rows * cols, 1.0), rows, cols, element)
 }
 
-/// A matrix that repeats one row, since encoding takes longer than anything that is timed here.
+/// A matrix that repeats some rows, since encoding takes longer than anything that is timed here.
+/// With only one, its columns would all look uneven enough to need boosts.
 fn weights(format: Format, rows: usize, cols: usize) -> Result<Packed> {
-    let row = match format.can_encode() {
-        true => format.encode(&noise(cols, (cols as f32).powf(-0.5)))?,
-        false => vec![0x25; cols / format.block_len() * format.block_bytes()],
+    let distinct = rows.min(128);
+    let bytes = match format.can_encode() {
+        true => format.encode(&noise(distinct * cols, (cols as f32).powf(-0.5)))?,
+        false => vec![0x25; distinct * cols / format.block_len() * format.block_bytes()],
     };
-    Packed::new(format, rows, cols, row.repeat(rows))
+    Packed::new(format, rows, cols, bytes.repeat(rows / distinct))
 }
 
 /// Into a buffer that fits the L2 cache, as the kernels do.
@@ -104,14 +115,16 @@ fn decode(bench: &mut Bench<'_>, cpu: &Cpu) -> Result<()> {
 fn matmul(bench: &mut Bench<'_>, cpu: &Cpu) -> Result<()> {
     for format in [Format::F32, Format::Q4_K, Format::Q8_0, Format::Q5_1] {
         let parts = [weights(format, WIDTH, WIDTH)?];
-        for precision in [Precision::Exact, Precision::Fast] {
-            let matrix = cpu
-                .with_precision(precision)
-                .matrix(&parts, None, Role::Block)?;
+        for (name, precision, role) in [
+            ("Exact", Precision::Exact, Role::Block),
+            ("Shorts", Precision::Fast, Role::SensitiveBlock),
+            ("Fast", Precision::Fast, Role::Block),
+        ] {
+            let matrix = cpu.with_precision(precision).matrix(&parts, None, role)?;
             for tokens in [1, 64, TOKENS] {
                 let x = tensor(cpu, tokens, WIDTH, Element::Activation)?;
                 let flops = 2 * tokens * WIDTH * WIDTH;
-                bench.time(format!("{format}/{precision:?}/{tokens}"), flops, || {
+                bench.time(format!("{format}/{name}/{tokens}"), flops, || {
                     cpu.linear(&x, &matrix, Linear::plain())
                 });
             }
@@ -143,16 +156,16 @@ fn attention(bench: &mut Bench<'_>, cpu: &Cpu) -> Result<()> {
 /// The autoencoder's levels at 256².
 fn conv(bench: &mut Bench<'_>, cpu: &Cpu) -> Result<()> {
     for (side, channels) in [(64, 512), (128, 256), (256, 128)] {
-        let filter = cpu.filter(
-            Conv::new(channels, channels, 3),
-            &weights(Format::F32, channels, 9 * channels)?,
-            None,
-        )?;
-        let x = tensor(cpu, side * side, channels, Element::Activation)?;
+        let weights = weights(Format::F32, channels, 9 * channels)?;
+        let conv = Conv::new(channels, channels, 3);
         let flops = 18 * side * side * channels * channels;
-        bench.time(format!("{side}x{side}x{channels}"), flops, || {
-            cpu.conv2d(&x, (side, side), &filter)
-        });
+        for (name, conv, from) in [("same", conv, side), ("up", conv.upsampling(), side / 2)] {
+            let filter = cpu.filter(conv, &weights, None)?;
+            let x = tensor(cpu, from * from, channels, Element::Activation)?;
+            bench.time(format!("{side}x{side}x{channels}/{name}"), flops, || {
+                cpu.conv2d(&x, (from, from), &filter)
+            });
+        }
     }
     Ok(())
 }

@@ -260,7 +260,7 @@ impl<B: Backend> Cursor<B> {
             .map(|(name, _)| format!("{}.weight", self.path(name)));
         let has_exact_part = names.any(|name| walk.checkpoint.get(&name).is_some_and(is_exact));
         match self.role {
-            Role::Block if has_exact_part => Role::ExactBlock,
+            Role::Block | Role::SensitiveBlock if has_exact_part => Role::ExactBlock,
             role => role,
         }
     }

@@ -85,7 +85,7 @@ impl<B: Backend> ErnieImage<B> {
         let block = |index: usize| {
             // Published 8-bit builds do not round the first block.
             let role = match index {
-                0 => Role::ExactBlock,
+                0 => Role::SensitiveBlock,
                 _ => Role::Block,
             };
             Block::new(&w.at("layers").at(index).with_role(role), config.block)

@@ -36,7 +36,10 @@ pub enum Role {
     Stem,
     /// Part of a repeated block: it follows the backend's [`Precision`], and may be streamed.
     Block,
-    /// Part of a repeated block that is too sensitive to round: always exact, and it may be streamed.
+    /// Part of a repeated block that is too sensitive for 8 bits. It is exact, except that in
+    /// [`Precision::Fast`] a CPU may multiply 16-bit integers, which err less than a GPU's BF16.
+    SensitiveBlock,
+    /// Part of a repeated block that must not be rounded: always exact, and it may be streamed.
     ExactBlock,
 }
 
@@ -62,6 +65,8 @@ struct Tally {
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {
     pub precision: Precision,
+    /// Whether 16-bit integers will do where `precision` is exact. It means nothing to a GPU.
+    pub may_use_shorts: bool,
     /// Whether the bytes stay on the host and travel for each use. It means nothing to the CPU.
     pub streamed: bool,
     /// Whether a GPU with memory to spare keeps it decoded.
@@ -79,6 +84,7 @@ impl Policy {
         if role == Role::Stem {
             return Placement {
                 precision: Precision::Exact,
+                may_use_shorts: false,
                 streamed: false,
                 may_be_kept: false,
             };
@@ -95,10 +101,11 @@ impl Policy {
         }
         let precision = match role {
             Role::Block => self.precision,
-            Role::Stem | Role::ExactBlock => Precision::Exact,
+            Role::Stem | Role::SensitiveBlock | Role::ExactBlock => Precision::Exact,
         };
         Placement {
             precision,
+            may_use_shorts: role == Role::SensitiveBlock && self.precision == Precision::Fast,
             streamed,
             may_be_kept: !streamed,
         }

@@ -14,8 +14,8 @@ use std::ops::Range;
 use super::device::Cpu;
 use super::math::combine;
 use super::rows::{Rows, RowsMut, SharedRows};
-use super::shorts::round_rows;
-use super::simd::{Isa, LINE, prefetch};
+use super::shorts::{FULL_LENGTH, round_rows};
+use super::simd::{Isa, LINE, Upcoming, dispatch, prefetch};
 use super::softmax::{self, Columns, MAX_WEIGHT};
 use super::tile::{IntTile, Merge, ROWS, Tile, strip, transpose};
 use super::workers::{Needs, Stop, Workers, carve};
@@ -25,20 +25,22 @@ use crate::{Attention, Precision};
 const KEYS: usize = 96;
 /// A multiple of every panel's width.
 const WIDEST_PANEL: usize = 64;
-/// The length that a query or a key is scaled to as integers. Each fits 16 bits, and their dot
-/// product 32.
-const KEY_LENGTH: f32 = 32_000.0;
-/// The same for one channel of a block of values, whose weights are at most `√KEYS · MAX_WEIGHT`
-/// long.
+/// The length that one channel of a block of values is scaled to as integers. Its weights are at
+/// most `√KEYS · MAX_WEIGHT` long.
 const VALUE_LENGTH: f32 = 13_000.0;
 const _: () = assert!(
     (KEYS.isqrt() + 1) as f32 * MAX_WEIGHT * (VALUE_LENGTH + KEYS as f32) < i32::MAX as f32
 );
 
-/// The most queries in a task. They and their sums take about 400 KB.
-fn most_queries(head_size: usize) -> usize {
-    (49_152 / head_size)
-        .clamp(WIDEST_PANEL, 384)
+/// The most queries in a task, which all share one preparation of the keys. With their sums they
+/// take about 400 KB, and up to 700 KB where there is AVX-512 and so a larger L2 cache.
+fn most_queries(isa: Isa, head_size: usize) -> usize {
+    let (floats, queries) = match isa.panel() {
+        LINE => (49_152, 384),
+        _ => (73_728, 576),
+    };
+    (floats / head_size)
+        .clamp(WIDEST_PANEL, queries)
         .next_multiple_of(WIDEST_PANEL)
 }
 
@@ -74,9 +76,9 @@ struct Scratch<T> {
 
 impl<T> Scratch<T> {
     /// Makes each part from its length in floats.
-    fn new(head_size: usize, mut part: impl FnMut(usize) -> T) -> Self {
+    fn new(isa: Isa, head_size: usize, mut part: impl FnMut(usize) -> T) -> Self {
         let size = padded(head_size);
-        let queries = most_queries(head_size);
+        let queries = most_queries(isa, head_size);
         Self {
             queries: part(size * queries),
             query_scales: part(queries),
@@ -93,9 +95,9 @@ impl<T> Scratch<T> {
     }
 }
 
-pub fn needs(head_size: usize) -> Needs {
+pub fn needs(isa: Isa, head_size: usize) -> Needs {
     let mut private = 0;
-    Scratch::new(head_size, |len| private += len.next_multiple_of(LINE));
+    Scratch::new(isa, head_size, |len| private += len.next_multiple_of(LINE));
     Needs { private, shared: 0 }
 }
 
@@ -109,6 +111,7 @@ struct Task {
 
 /// Cuts each head of each sequence into tasks of about equal length.
 fn tasks(
+    isa: Isa,
     sequences: &[(usize, usize)],
     heads: usize,
     head_size: usize,
@@ -121,7 +124,7 @@ fn tasks(
         let all_queries = query_rows.clone();
         let keys = key_rows.clone();
 
-        let fewest_tasks = queries.div_ceil(most_queries(head_size));
+        let fewest_tasks = queries.div_ceil(most_queries(isa, head_size));
         let length = queries
             .div_ceil(fewest_tasks)
             .next_multiple_of(WIDEST_PANEL);
@@ -153,7 +156,7 @@ pub fn run(
     let ints = attention.precision == Precision::Fast && isa.has_short_dot() && !masked;
 
     let out = SharedRows::new(out);
-    let tasks = tasks(&attention.sequences, q.cols / size, size);
+    let tasks = tasks(isa, &attention.sequences, q.cols / size, size);
     workers.run(tasks, |task, mut scratch| {
         let mut state = State {
             isa,
@@ -163,7 +166,7 @@ pub fn run(
             size,
             padded: padded(size),
             panel: isa.panel(),
-            scratch: Scratch::new(size, |len| carve(&mut scratch, len)),
+            scratch: Scratch::new(isa, size, |len| carve(&mut scratch, len)),
         };
         state.run([q, k, v], &out, stop);
     });
@@ -255,11 +258,11 @@ impl State<'_> {
             let scratch = &mut self.scratch;
             for (query, staged) in (first..).zip(scratch.staging.chunks_exact_mut(padded)) {
                 prefetch(row(query + LINE));
-                combine(staged, row(query), |_, value| value * factor);
+                dispatch!(isa, _ => combine(staged, row(query), |_, value| value * factor));
             }
             if self.ints {
                 let scales = &mut scratch.query_scales[first..][..LINE];
-                round_rows(isa, KEY_LENGTH, scratch.staging, padded, size, scales);
+                round_rows(isa, FULL_LENGTH, scratch.staging, padded, size, scales);
             }
             transpose(
                 isa,
@@ -289,7 +292,7 @@ impl State<'_> {
         }
         if self.ints {
             let key_scales = &mut scratch.key_scales[..block.len()];
-            round_rows(isa, KEY_LENGTH, scratch.keys, padded, size, key_scales);
+            round_rows(isa, FULL_LENGTH, scratch.keys, padded, size, key_scales);
             let value_scales = &mut scratch.value_scales[..size];
             round_rows(
                 isa,
@@ -313,7 +316,9 @@ impl State<'_> {
                 inputs: strip(key, keys.len(), |key| {
                     &scratch.keys[key * self.padded..][..depth]
                 }),
-                upcoming: strip(keys.end + key, later.count, |key| later.row(key)),
+                upcoming: &strip(keys.end + key, later.count, |key| {
+                    Upcoming::of(later.row(key))
+                }),
                 panel: &scratch.queries[at..],
                 cols: queries.len(),
                 sums: &mut scratch.scores[key * self.panel..],
@@ -392,7 +397,7 @@ impl State<'_> {
             });
             let tile = &mut Tile {
                 inputs,
-                upcoming: inputs,
+                upcoming: &[Upcoming::of(&[]); ROWS],
                 panel: scratch.scores,
                 cols: queries.len(),
                 sums: &mut scratch.sums[at + channel * self.panel..],
@@ -441,9 +446,10 @@ impl State<'_> {
                 let row = queries.start + query;
                 let factor = scratch.totals[query].recip();
                 out.write(row, |out| {
-                    combine(&mut out[channels.clone()], sums, |_, sum| sum * factor)
+                    let out = &mut out[channels.clone()];
+                    dispatch!(isa, _ => combine(out, sums, |_, sum| sum * factor))
                 });
-                out.prefetch(row + LINE, channels.clone());
+                out.upcoming(row + LINE, channels.clone()).fetch_all();
             }
         }
     }

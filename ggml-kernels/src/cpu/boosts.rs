@@ -1,8 +1,11 @@
-//! Finding a matrix's boosts, by the rule of [`balance`].
+//! Finding a matrix's boosts, by the rule of [`balance`], and applying them.
 
+use std::ops::Range;
 use std::sync::Mutex;
 
-use super::math::combine;
+use super::gemm::WeightRows;
+use super::math::{combine, length};
+use super::simd::{Isa, dispatch};
 use super::sync::lock;
 use super::weights::Adapted;
 use super::workers::Workers;
@@ -61,4 +64,54 @@ pub fn find(workers: &mut Workers<'_>, matrix: &Adapted) -> Result<Option<Vec<f3
         columns.add_row(row, root_mean_square(row, &cuts).max(gain.recip()));
     }
     Ok(columns.boosts())
+}
+
+/// Weights with each column multiplied by its boost.
+pub struct Boosted<'a> {
+    pub isa: Isa,
+    pub weights: &'a dyn WeightRows,
+    pub boosts: Option<&'a [f32]>,
+}
+
+impl WeightRows for Boosted<'_> {
+    fn decode(&self, row: usize, start: usize, out: &mut [f32]) {
+        self.weights.decode(row, start, out);
+        if let Some(boosts) = self.boosts {
+            let boosts = &boosts[start..];
+            dispatch!(self.isa, _ => combine(out, boosts, |weight, boost| weight * boost));
+        }
+    }
+
+    fn stored_codes(&self, row: usize, span: Range<usize>) -> Option<(&[u8], f32)> {
+        let codes = self.weights.stored_codes(row, span);
+        codes.filter(|_| self.boosts.is_none())
+    }
+}
+
+/// The length of each row of `matrix` with its `boosts`. They mean nothing if the workers were
+/// stopped.
+pub fn row_lengths(
+    workers: &mut Workers<'_>,
+    matrix: &Adapted,
+    boosts: Option<&[f32]>,
+) -> Vec<f32> {
+    let isa = workers.machine.isa;
+    let mut lengths = vec![0.0; matrix.rows()];
+    workers.run(
+        lengths.chunks_mut(ROWS_IN_TASK).enumerate(),
+        |(task, lengths), _| {
+            let weights = &|row, start, out: &mut [f32]| matrix.decode(isa, row, start, out);
+            let boosted = Boosted {
+                isa,
+                weights,
+                boosts,
+            };
+            let mut values = vec![0.0; matrix.parts[0].cols()];
+            for (row, own) in (task * ROWS_IN_TASK..).zip(lengths) {
+                boosted.decode(row, 0, &mut values);
+                *own = length(isa, &values);
+            }
+        },
+    );
+    lengths
 }

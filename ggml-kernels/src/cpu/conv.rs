@@ -84,10 +84,17 @@ fn run_direct(
     workers.run(blocking.blocks(), |(rows, cols), scratch| {
         let bias = |col| bias.map_or(0.0, |bias| bias[cols.start + col]);
         let mut block = blocking.block(rows.len(), cols.len(), scratch, bias);
-        let finish = |row: usize, sums: &mut [f32]| {
+        let write = |row: usize, sums: &mut [f32]| {
             out.write(output_pixel(rows.start + row), |out| {
                 store.put(isa, sums, out, cols.start)
             });
+        };
+        let destination = |row: usize, piece: usize| {
+            (piece == 0).then(|| out.upcoming(output_pixel(rows.start + row), cols.clone()))
+        };
+        let finish = Finish {
+            write: &write,
+            destination: &destination,
         };
         let taps = window.side * window.side;
         for tap in 0..taps {
@@ -98,7 +105,7 @@ fn run_direct(
                 let first = (cols.start + col) * window.depth() + tap * window.inputs + start;
                 out.copy_from_slice(&pass.weights[first..][..out.len()]);
             };
-            let finish: Finish<'_> = if tap + 1 == taps { Some(&finish) } else { None };
+            let finish = (tap + 1 == taps).then_some(finish);
             block.add_matmul(window.inputs, &pixels, &weights, finish);
         }
     });

@@ -3,6 +3,7 @@
 use super::adapters::Adapters;
 use super::buffer::bytes;
 use super::simd::{InstructionSet, Isa};
+use super::weights::decode_quickly;
 use super::workers::{Machine, Needs};
 use super::{attention, conv, linear, norm};
 use crate::backend::filter::Window;
@@ -53,12 +54,14 @@ impl Footprint for Machine {
                     inputs: work.parts[0].cols(),
                     outputs: work.parts.iter().map(Packed::rows).sum(),
                     precision: work.placement.precision,
+                    may_use_shorts: work.placement.may_use_shorts,
+                    decodes_quickly: decode_quickly(self.isa, work.parts),
                     rank: work.updates.iter().map(Update::rank).sum(),
                     normed: work.normed,
                 };
                 linear::Plan::new(*self, shape).needs()
             }
-            Work::Attention(work) => attention::needs(work.head_size),
+            Work::Attention(work) => attention::needs(self.isa, work.head_size),
             Work::Conv { size, window } => conv::needs(*self, size, window),
             Work::GroupNorm { channels, .. } => norm::group_needs(channels),
         };

@@ -13,12 +13,14 @@ use super::layout::Layout;
 use super::math::sum_pairs;
 use super::quantize::{SPAN, copy_codes, quantize_span, quantized_span, spans};
 use super::rows::Rows;
-use super::simd::{IntRange, Isa, LINE, dispatch};
+use super::shorts;
+use super::simd::{IntRange, Isa, LINE, Upcoming, dispatch, prefetch_at};
 use super::tile::{IntTile, Merge, ROWS, Tile, strip};
 use super::workers::{Machine, carve};
 
 /// The depth of a step: 512 floats, or a span of bytes. A multiple of every format's block.
-const STEP: usize = SPAN / 4;
+pub const STEP: usize = SPAN / 4;
+const _: () = assert!(shorts::SPAN == 2 * STEP);
 /// One line longer than a step, so that the staged rows do not compete for the same cache sets.
 const STAGING_STRIDE: usize = STEP + LINE;
 /// Up to this many rows are multiplied by each row of weights as it is decoded, with no panels.
@@ -81,6 +83,17 @@ impl Blocking {
             cols,
             block_rows: rows.div_ceil(row_chunks).next_multiple_of(ROWS),
             block_cols,
+        }
+    }
+
+    /// For an output and blocks that are twice as large each way.
+    pub fn doubled(self) -> Self {
+        Self {
+            isa: self.isa,
+            rows: 2 * self.rows,
+            cols: 2 * self.cols,
+            block_rows: 2 * self.block_rows,
+            block_cols: 2 * self.block_cols,
         }
     }
 
@@ -156,16 +169,31 @@ struct Scratch<T> {
     span: T,
 }
 
-/// Takes the number and the finished sums of each of a block's rows. It comes with the block's last
-/// matmul, which hands over each row while that is still in the cache, and so spreads the writing
-/// of the output over its arithmetic.
-pub type Finish<'a> = Option<&'a dyn Fn(usize, &mut [f32])>;
+/// Takes a block's finished rows. It comes with the block's last matmul, which hands over each row
+/// while that is still in the cache, and so spreads the writing of the output over its arithmetic.
+#[derive(Clone, Copy)]
+pub struct Finish<'a> {
+    /// Takes a row's number and its sums.
+    pub write: &'a dyn Fn(usize, &mut [f32]),
+    /// For a row's number and a count from zero, a piece of the memory that `write` will fill. The
+    /// last tiles before it fetch those.
+    pub destination: &'a dyn Fn(usize, usize) -> Option<Upcoming>,
+}
+
+impl Finish<'_> {
+    /// One `piece` of the destination of each row in the tile that starts at `first` of `rows`.
+    fn for_tile(self, first: usize, rows: usize, piece: usize) -> Option<[Upcoming; ROWS]> {
+        let of_first = (self.destination)(first, piece)?;
+        let of_row = |row| (self.destination)(row, piece).unwrap_or(of_first);
+        Some(strip(first, rows, of_row))
+    }
+}
 
 /// The sums of one block, to which any number of matmuls can be added.
 pub struct Block<'a> {
     isa: Isa,
     has_few_rows: bool,
-    /// Whether the first matmul has copied the biases into the sums.
+    /// Whether a matmul has put anything in the sums.
     is_started: bool,
     rows: usize,
     cols: usize,
@@ -180,6 +208,15 @@ struct RowNumbers {
 }
 
 impl Block<'_> {
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// Of one `row`, which must have been [started](Self::start_rows).
+    pub fn sums(&mut self, row: usize) -> &mut [f32] {
+        &mut self.scratch.sums[row * self.stride..][..self.cols]
+    }
+
     /// Adds `inputs · weightsᵀ`, where `inputs(row)` has `depth` values, of which there is at least
     /// one.
     pub fn add_matmul<'i>(
@@ -187,7 +224,7 @@ impl Block<'_> {
         depth: usize,
         inputs: &dyn Fn(usize) -> &'i [f32],
         weights: &dyn WeightRows,
-        finish: Finish<'_>,
+        finish: Option<Finish<'_>>,
     ) {
         if self.has_few_rows {
             self.start_rows(0..self.rows);
@@ -210,7 +247,7 @@ impl Block<'_> {
                 &inputs,
                 finish,
                 |_| (),
-                |(), _, tile| tile.multiply(isa, Merge::Add),
+                |(), _, tile, merge| tile.multiply(isa, merge),
             );
         }
     }
@@ -223,7 +260,7 @@ impl Block<'_> {
         depth: usize,
         inputs: Rows<'_>,
         weights: &dyn WeightRows,
-        finish: Finish<'_>,
+        finish: Option<Finish<'_>>,
     ) {
         let isa = self.isa;
         let layout = Layout::of_codes(isa);
@@ -239,21 +276,68 @@ impl Block<'_> {
                 quantize_span(isa, range, decoded, staged)
             });
             let input = |row| quantized_span(inputs.row(row), depth, index, &span);
-            let numbers = |first| RowNumbers {
-                scales: strip(first, rows, |row| input(row).scale),
-                starts: strip(first, rows, |row| input(row).start),
+            let numbers = |first| {
+                fetch_next_tile(inputs, first, depth / 4 + 2 * index);
+                RowNumbers {
+                    scales: strip(first, rows, |row| input(row).scale),
+                    starts: strip(first, rows, |row| input(row).start),
+                }
             };
-            let multiply = |numbers: &RowNumbers, col_scales: &[f32], tile: &mut Tile<'_>| {
+            let multiply = |numbers: &RowNumbers,
+                            col_scales: &[f32],
+                            tile: &mut Tile<'_>,
+                            merge: Merge<'_>| {
                 layout.multiply_codes(IntTile {
                     tile,
                     starts: &numbers.starts,
                     row_scales: &numbers.scales,
                     col_scales,
-                    merge: Merge::Add,
+                    merge,
                 })
             };
             let finish = finish.filter(|_| span.end == depth);
             self.sweep(layout, &|row| input(row).codes, finish, numbers, multiply);
+        }
+    }
+
+    /// Adds `inputs · weightsᵀ` in 16-bit integers, where each row of `inputs` is `depth` values
+    /// after [`shorts::round_inputs`].
+    pub fn add_short_matmul(
+        &mut self,
+        depth: usize,
+        inputs: Rows<'_>,
+        weights: &dyn WeightRows,
+        finish: Option<Finish<'_>>,
+    ) {
+        let isa = self.isa;
+        let layout = Layout::Lanes(isa);
+        let rows = self.rows;
+        for (index, start) in (0..depth).step_by(shorts::SPAN).enumerate() {
+            let span = start..depth.min(start + shorts::SPAN);
+            self.pack(layout, span.len() / 2, |col, staged, spare| {
+                let decoded = &mut spare[..span.len()];
+                weights.decode(col, start, decoded);
+                shorts::round_span(isa, decoded, staged)
+            });
+            let codes = |row| &inputs.row(row)[span.start / 2..span.end / 2];
+            let scales = |first| {
+                fetch_next_tile(inputs, first, depth / 2 + index);
+                strip(first, rows, |row| inputs.row(row)[depth / 2 + index])
+            };
+            let multiply = |row_scales: &[f32; ROWS],
+                            col_scales: &[f32],
+                            tile: &mut Tile<'_>,
+                            merge: Merge<'_>| {
+                isa.run_shorts(IntTile {
+                    tile,
+                    starts: &[0.0; ROWS],
+                    row_scales,
+                    col_scales,
+                    merge,
+                })
+            };
+            let finish = finish.filter(|_| span.end == depth);
+            self.sweep(layout, &codes, finish, scales, multiply);
         }
     }
 
@@ -284,41 +368,55 @@ impl Block<'_> {
         }
     }
 
-    /// Calls `multiply` with each tile's `numbers(first row)`, its columns' scales and its
-    /// operands.
+    /// Calls `multiply` with each tile's `numbers(first row)`, its columns' scales, its
+    /// operands and how to merge its results.
     fn sweep<'i, T>(
         &mut self,
         layout: Layout,
         inputs: &dyn Fn(usize) -> &'i [f32],
-        finish: Finish<'_>,
+        finish: Option<Finish<'_>>,
         numbers: impl Fn(usize) -> T,
-        multiply: impl Fn(&T, &[f32], &mut Tile<'_>),
+        multiply: impl Fn(&T, &[f32], &mut Tile<'_>, Merge<'_>),
     ) {
         let panel = self.isa.panel();
-        let mut upcoming = strip(0, self.rows, inputs);
+        let all_sums = Upcoming::of(self.scratch.sums);
+        let stride = self.stride;
+        let sums_of = |row| all_sums.part(row * stride, stride);
+        let mut next = strip(0, self.rows, inputs);
         for row in (0..self.rows).step_by(ROWS) {
-            let current = upcoming;
-            upcoming = strip(row + ROWS, self.rows, inputs);
+            let current = next;
+            next = strip(row + ROWS, self.rows, inputs);
+            let next_inputs = next.map(Upcoming::of);
             let numbers = numbers(row);
-            self.start_rows(row..row + ROWS);
             let current = layout.arrange(current, self.scratch.staging);
-            for col in (0..self.cols).step_by(panel) {
+            for (index, col) in (0..self.cols).step_by(panel).enumerate() {
+                // The tiles take turns to fetch what the rest of the sweep will want.
+                let other = match (index, finish) {
+                    (1, _) => Some(strip(row + ROWS, self.rows, sums_of)),
+                    (2.., Some(finish)) => finish.for_tile(row, self.rows, index - 2),
+                    _ => None,
+                };
+                let merge = match self.is_started {
+                    true => Merge::Add,
+                    false => Merge::Onto(&self.scratch.biases[col..]),
+                };
                 let tile = &mut Tile {
                     inputs: current,
-                    upcoming,
+                    upcoming: other.as_ref().unwrap_or(&next_inputs),
                     panel: &self.scratch.panels[col * STEP..],
                     cols: panel.min(self.cols - col),
                     sums: &mut self.scratch.sums[row * self.stride + col..],
                     stride: self.stride,
                 };
-                multiply(&numbers, &self.scratch.scales[col..], tile);
+                multiply(&numbers, &self.scratch.scales[col..], tile, merge);
             }
             self.finish_rows(row..self.rows.min(row + ROWS), finish);
         }
         self.is_started = true;
     }
 
-    fn start_rows(&mut self, rows: Range<usize>) {
+    /// Sets `rows` to the biases, unless a matmul has been added.
+    pub fn start_rows(&mut self, rows: Range<usize>) {
         if self.is_started {
             return;
         }
@@ -328,13 +426,10 @@ impl Block<'_> {
         }
     }
 
-    fn finish_rows(&mut self, rows: Range<usize>, finish: Finish<'_>) {
+    fn finish_rows(&mut self, rows: Range<usize>, finish: Option<Finish<'_>>) {
         let Some(finish) = finish else { return };
         for row in rows {
-            finish(
-                row,
-                &mut self.scratch.sums[row * self.stride..][..self.cols],
-            );
+            (finish.write)(row, self.sums(row));
         }
     }
 
@@ -361,5 +456,12 @@ impl Block<'_> {
                 }
             }
         }
+    }
+}
+
+/// Fetches column `col` of `inputs` for the tile after the one that starts at `first`.
+fn fetch_next_tile(inputs: Rows<'_>, first: usize, col: usize) {
+    for row in first + ROWS..first + 2 * ROWS {
+        prefetch_at(inputs.values, row * inputs.stride + col);
     }
 }

@@ -4,15 +4,18 @@
 use std::ops::Range;
 
 use super::adapters::Adapters;
+use super::boosts::Boosted;
+use super::columns::{Columns, Epilogue};
 use super::device::Cpu;
 use super::gemm::{Block, Blocking, FEW_ROWS, Finish, WeightRows};
-use super::math::{activate, combine};
+use super::math::combine;
 use super::matvec;
 use super::norm::RowNorm;
 use super::quantize::{SHORTEST_SPAN, quantize_for_convrot, quantize_inputs, quantized_len};
 use super::rows::{Rows, RowsMut, SharedRows, Store};
+use super::shorts;
 use super::simd::{IntRange, Isa, LINE, dispatch};
-use super::tile::ROWS;
+use super::strassen::{Operands, Strassen};
 use super::weights::Adapted;
 use super::workers::{Machine, Needs, Workers, carve};
 use crate::{Element, Linear, Output, Precision};
@@ -29,6 +32,10 @@ pub struct Shape {
     pub inputs: usize,
     pub outputs: usize,
     pub precision: Precision,
+    /// Whether 16-bit integers will do where `precision` is exact.
+    pub may_use_shorts: bool,
+    /// See [`decode_quickly`](super::weights::decode_quickly).
+    pub decodes_quickly: bool,
     /// Of all low-rank adapters together.
     pub rank: usize,
     pub normed: bool,
@@ -43,6 +50,8 @@ enum Input {
     Normalized,
     /// Rotated 8-bit integers. See [`quantize`](super::quantize).
     Quantized(IntRange),
+    /// 16-bit integers. See [`shorts`].
+    Shorts,
     /// One token, as floats and then as digits. See [`matvec`].
     Digits(IntRange, Precision),
 }
@@ -51,10 +60,22 @@ enum Input {
 #[derive(Clone, Copy)]
 pub struct Layer<'a> {
     pub matrix: &'a Adapted,
-    /// The matrix's, if it has any and the plan [rounds](Plan::rounds).
+    /// The matrix's, if it has any and the plan [wants them](Plan::wants_boosts).
     pub boosts: Option<&'a [f32]>,
+    /// Of the matrix's rows, if the plan [wants them](Plan::wants_lengths).
+    pub lengths: &'a [f32],
     pub bias: Option<&'a [f32]>,
     pub fused: Linear<'a, Cpu>,
+}
+
+/// What all blocks of one matmul share.
+struct Call<'a> {
+    layer: Layer<'a>,
+    /// The prepared input.
+    x: Rows<'a>,
+    /// That times the adapters' `down`: `[tokens, rank]`.
+    reduced: Rows<'a>,
+    epilogue: Epilogue<'a>,
 }
 
 /// How a linear layer of some shape is computed.
@@ -65,6 +86,8 @@ pub struct Plan {
     main: Blocking,
     /// Of the adapters' first matmul.
     down: Blocking,
+    /// Takes the place of `main` in a large matmul of floats.
+    strassen: Option<Strassen>,
 }
 
 impl Plan {
@@ -76,10 +99,12 @@ impl Plan {
         };
         let fills_int_tiles = tokens > FEW_ROWS && inputs.is_multiple_of(SHORTEST_SPAN);
         let has_digits = tokens == 1 && matvec::split_len(inputs) > 0;
+        let takes_shorts = shape.may_use_shorts && shape.element == Element::Activation;
         let input = match machine.isa.int_range() {
             Some(range) if precision == Precision::Fast && fills_int_tiles => {
                 Input::Quantized(range)
             }
+            _ if takes_shorts && fills_int_tiles && machine.isa.has_short_dot() => Input::Shorts,
             Some(range) if has_digits => Input::Digits(range, precision),
             _ if shape.normed => Input::Normalized,
             _ => Input::Unchanged,
@@ -87,8 +112,14 @@ impl Plan {
         let most_rows = match input {
             // Integer weights take longer to prepare and less time to multiply, so they are shared
             // by more rows.
-            Input::Quantized(_) => 2 * MOST_BLOCK_ROWS,
+            Input::Quantized(_) | Input::Shorts => 2 * MOST_BLOCK_ROWS,
             _ => MOST_BLOCK_ROWS,
+        };
+        let strassen = match input {
+            Input::Unchanged | Input::Normalized if shape.decodes_quickly => {
+                Strassen::new(machine, tokens, inputs, shape.outputs)
+            }
+            _ => None,
         };
         Self {
             isa: machine.isa,
@@ -96,15 +127,24 @@ impl Plan {
             input,
             main: Blocking::new(machine, tokens, shape.outputs, most_rows),
             down: Blocking::new(machine, tokens, shape.rank, most_rows),
+            strassen,
         }
     }
 
-    /// Whether the input is rounded to 8 bits, so that its outlier channels matter.
-    pub fn rounds(&self) -> bool {
-        matches!(
-            self.input,
-            Input::Quantized(_) | Input::Digits(_, Precision::Fast)
-        )
+    /// Whether outlier channels would cost the others their accuracy.
+    pub fn wants_boosts(&self, matrix: &Adapted) -> bool {
+        match self.input {
+            // Stored codes cannot be boosted.
+            Input::Quantized(_) | Input::Digits(_, Precision::Fast) => {
+                matrix.stored_convrot().is_none()
+            }
+            Input::Shorts => true,
+            _ => self.strassen.is_some(),
+        }
+    }
+
+    pub fn wants_lengths(&self) -> bool {
+        self.strassen.is_some()
     }
 
     pub fn needs(&self) -> Needs {
@@ -114,12 +154,20 @@ impl Plan {
             rank,
             ..
         } = self.shape;
-        let for_a_block = self.main.scratch().max(self.down.scratch());
+        let main = match self.strassen {
+            Some(strassen) => strassen.needs(),
+            None => Needs {
+                private: self.main.scratch(),
+                shared: 0,
+            },
+        };
+        let for_a_block = main.private.max(self.down.scratch());
         let for_a_row = inputs.max(rank);
         let prepared = (tokens * self.prepared_cols()).next_multiple_of(LINE);
+        let reduced = (tokens * rank).next_multiple_of(LINE);
         Needs {
             private: for_a_block.max(for_a_row),
-            shared: prepared + tokens * rank,
+            shared: prepared + reduced + main.shared,
         }
     }
 
@@ -131,33 +179,107 @@ impl Plan {
         layer: Layer<'_>,
         out: Output<'_, Cpu>,
     ) {
-        let isa = self.isa;
         let prepared = carve(&mut shared, x.count * self.prepared_cols());
+        let reduced = carve(&mut shared, x.count * self.shape.rank);
         let x = self.prepare(workers, x, layer, prepared);
-        let reduced = self.project_down(workers, x, layer, shared); // [tokens, rank]
+        let call = Call {
+            layer,
+            x,
+            reduced: self.project_down(workers, x, layer, reduced),
+            epilogue: Epilogue {
+                activation: layer.fused.activation,
+                gated: layer.fused.gated,
+                store: Store::from(&out),
+                out: SharedRows::new(out.view.into()),
+            },
+        };
+        match self.strassen {
+            Some(strassen) => self.run_by_quarters(strassen, workers, shared, &call),
+            None => self.run_by_blocks(workers, &call),
+        }
+    }
 
-        let store = Store::from(&out);
-        let out = SharedRows::new(out.view.into());
+    fn run_by_blocks(&self, workers: &mut Workers<'_>, call: &Call<'_>) {
+        let layer = call.layer;
         workers.run(self.main.blocks(), |(rows, cols), scratch| {
-            let columns = self.columns(layer, cols);
-            let wanted = &columns.wanted;
-            let bias = |col| layer.bias.map_or(0.0, |bias| bias[columns.matrix_row(col)]);
-            let mut block = self.main.block(rows.len(), columns.count, scratch, bias);
-            self.project_up(&mut block, &columns, reduced.skip(rows.start, 0));
-
-            let finish = |row: usize, sums: &mut [f32]| {
-                // The second half is empty unless the layer is gated.
-                let (results, second_half) = sums.split_at_mut(wanted.len());
-                activate(isa, layer.fused.activation, results);
-                dispatch!(isa, _ => combine(results, second_half, |gate, value| gate * value));
-                out.write(rows.start + row, |out| {
-                    store.put(isa, results, out, wanted.start)
-                });
-                out.prefetch(rows.start + row + ROWS, wanted.clone());
+            // A gated block takes half of its columns from each half of the matrix.
+            let columns = match layer.fused.gated {
+                true => self.columns_of_both_halves(layer, cols.start / 2..cols.end / 2),
+                false => self.columns(layer, cols),
             };
-            let x = x.skip(rows.start, 0);
-            self.add_input_matmul(&mut block, x, &columns, layer.boosts, Some(&finish));
+            let mut block = self.start_block(self.main, call, &rows, &columns, scratch);
+            let finish = Finish {
+                write: &|row, sums| call.epilogue.write(&columns, rows.start + row, sums),
+                destination: &|row, half| {
+                    call.epilogue.destination(&columns, rows.start + row, half)
+                },
+            };
+            let x = call.x.skip(rows.start, 0);
+            self.add_input_matmul(&mut block, x, &columns, layer.boosts, finish);
         });
+    }
+
+    fn run_by_quarters(
+        &self,
+        strassen: Strassen,
+        workers: &mut Workers<'_>,
+        shared: &mut [f32],
+        call: &Call<'_>,
+    ) {
+        let layer = call.layer;
+        let stop = workers.stop;
+        for (tokens, quarter) in strassen.chunks() {
+            let chunk = Rows {
+                count: tokens.len(),
+                ..call.x.skip(tokens.start, 0)
+            };
+            let paired = strassen.pair_inputs(workers, chunk, layer.boosts, shared);
+            workers.run(quarter.blocks(), |(pairs, cols), mut scratch| {
+                let rows =
+                    tokens.start + 2 * pairs.start..tokens.end.min(tokens.start + 2 * pairs.end);
+                let columns = self.columns_of_both_halves(layer, cols);
+                let whole = quarter.doubled();
+                let own_scratch = carve(&mut scratch, whole.scratch());
+                let mut block = self.start_block(whole, call, &rows, &columns, own_scratch);
+
+                let depth = strassen.depth();
+                if depth < self.shape.inputs {
+                    let rest = call.x.skip(rows.start, depth);
+                    let weights =
+                        |col, start, out: &mut [f32]| columns.decode(col, depth + start, out);
+                    block.add_matmul(rest.cols, &|row| rest.row(row), &weights, None);
+                }
+
+                let operands = Operands {
+                    pairs: paired.skip(pairs.start, 0),
+                    weights: &self.boosted(&columns, layer.boosts),
+                    lengths: [0, 1].map(|half| &layer.lengths[columns.matrix_rows(half)]),
+                };
+                let finish = Finish {
+                    write: &|row, sums| call.epilogue.write(&columns, rows.start + row, sums),
+                    destination: &|row, half| {
+                        call.epilogue.destination(&columns, rows.start + row, half)
+                    },
+                };
+                strassen.add_matmul(block, quarter, &operands, scratch, finish, stop);
+            });
+        }
+    }
+
+    /// A block that holds the bias and the low-rank adapters' share of the results.
+    fn start_block<'a>(
+        &self,
+        blocking: Blocking,
+        call: &Call<'_>,
+        rows: &Range<usize>,
+        columns: &Columns<'_>,
+        scratch: &'a mut [f32],
+    ) -> Block<'a> {
+        let bias = call.layer.bias;
+        let bias = |col| bias.map_or(0.0, |bias| bias[columns.matrix_row(col)]);
+        let mut block = blocking.block(rows.len(), columns.count(), scratch, bias);
+        self.project_up(&mut block, columns, call.reduced.skip(rows.start, 0));
+        block
     }
 
     /// The floats in a row of the prepared input.
@@ -167,6 +289,7 @@ impl Plan {
             Input::Unchanged => 0,
             Input::Normalized => inputs,
             Input::Quantized(_) => quantized_len(inputs),
+            Input::Shorts => shorts::rounded_len(inputs),
             Input::Digits(..) => inputs + matvec::split_len(inputs),
         }
     }
@@ -199,6 +322,12 @@ impl Plan {
             Some(norm) => norm.apply(isa, x.row(row), Store::Overwrite, out),
             None => out.copy_from_slice(x.row(row)),
         };
+        let balance = |row, out: &mut [f32]| {
+            normalize(row, out);
+            if let Some(boosts) = layer.boosts {
+                dispatch!(isa, _ => combine(out, boosts, |value, boost| value / boost));
+            }
+        };
         let cols = self.prepared_cols();
         let stored_convrot = layer.matrix.stored_convrot();
         workers.each_row(
@@ -207,14 +336,16 @@ impl Plan {
                 Input::Unchanged | Input::Normalized => normalize(row, out),
                 Input::Quantized(range) => {
                     let values = &mut scratch[..x.cols];
-                    normalize(row, values);
-                    if let Some(boosts) = layer.boosts {
-                        dispatch!(isa, _ => combine(values, boosts, |value, boost| value / boost));
-                    }
+                    balance(row, values);
                     match stored_convrot {
                         Some(group) => quantize_for_convrot(isa, range, group, values, out),
                         None => quantize_inputs(isa, range, values, out),
                     }
+                }
+                Input::Shorts => {
+                    let values = &mut scratch[..x.cols];
+                    balance(row, values);
+                    shorts::round_inputs(isa, values, out);
                 }
                 Input::Digits(range, precision) => {
                     let (values, digits) = out.split_at_mut(x.cols);
@@ -250,14 +381,18 @@ impl Plan {
                 let row = layer.matrix.down_row(cols.start + col);
                 out.copy_from_slice(&row[start..][..out.len()]);
             };
-            let finish = |row: usize, sums: &mut [f32]| {
+            let write = |row: usize, sums: &mut [f32]| {
                 out.write(rows.start + row, |out| {
                     out[cols.clone()].copy_from_slice(sums)
                 });
             };
+            let finish = Finish {
+                write: &write,
+                destination: &|_, _| None,
+            };
             let mut block = self.down.block(rows.len(), cols.len(), scratch, |_| 0.0);
             let x = x.skip(rows.start, 0);
-            self.add_input_matmul(&mut block, x, &down, layer.boosts, Some(&finish));
+            self.add_input_matmul(&mut block, x, &down, layer.boosts, finish);
         });
 
         if let Input::Quantized(_) = self.input {
@@ -279,7 +414,7 @@ impl Plan {
     fn project_up(&self, block: &mut Block<'_>, columns: &Columns<'_>, reduced: Rows<'_>) {
         for run in &columns.matrix.adapters {
             let up_row = |col| run.up_row(columns.matrix_row(col));
-            if run.rank == 0 || (0..columns.count).all(|col| up_row(col).is_none()) {
+            if run.rank == 0 || (0..columns.count()).all(|col| up_row(col).is_none()) {
                 continue;
             }
             let up = |col: usize, start: usize, out: &mut [f32]| match up_row(col) {
@@ -312,77 +447,38 @@ impl Plan {
         finish: Finish<'_>,
     ) {
         let depth = self.shape.inputs;
-        match (self.input, boosts) {
-            (Input::Quantized(range), None) => {
-                block.add_int_matmul(range, depth, x, weights, finish)
-            }
-            (Input::Quantized(range), Some(boosts)) => {
-                let boosted = |row: usize, start: usize, out: &mut [f32]| {
-                    weights.decode(row, start, out);
-                    let boosts = &boosts[start..];
-                    dispatch!(self.isa, _ => combine(out, boosts, |weight, boost| weight * boost));
-                };
-                block.add_int_matmul(range, depth, x, &boosted, finish);
-            }
+        let boosted = self.boosted(weights, boosts);
+        let finish = Some(finish);
+        match self.input {
+            Input::Quantized(range) => block.add_int_matmul(range, depth, x, &boosted, finish),
+            Input::Shorts => block.add_short_matmul(depth, x, &boosted, finish),
             _ => block.add_matmul(depth, &|row| x.row(row), weights, finish),
         }
     }
 
-    fn columns<'a>(&self, layer: Layer<'a>, cols: Range<usize>) -> Columns<'a> {
-        let count = cols.len();
-        // A gated block takes half of its columns from each half of the matrix.
-        let wanted = if layer.fused.gated {
-            cols.start / 2..cols.end / 2
-        } else {
-            cols
-        };
+    fn boosted<'a>(&self, weights: &'a dyn WeightRows, boosts: Option<&'a [f32]>) -> Boosted<'a> {
+        Boosted {
+            isa: self.isa,
+            weights,
+            boosts,
+        }
+    }
+
+    fn columns<'a>(&self, layer: Layer<'a>, wanted: Range<usize>) -> Columns<'a> {
         Columns {
             isa: self.isa,
             matrix: layer.matrix,
             digits: self.digits(layer),
             has_stored_codes: layer.matrix.stored_convrot().is_some(),
-            count,
             wanted,
-            second_half: self.shape.outputs / 2,
+            second_half: None,
         }
     }
-}
 
-/// The rows of the matrix that make a block's columns: `wanted`, then if gated the same rows of the
-/// second half.
-struct Columns<'a> {
-    isa: Isa,
-    matrix: &'a Adapted,
-    digits: Option<Precision>,
-    has_stored_codes: bool,
-    count: usize,
-    wanted: Range<usize>,
-    /// The row at which that starts.
-    second_half: usize,
-}
-
-impl Columns<'_> {
-    fn matrix_row(&self, col: usize) -> usize {
-        match col.checked_sub(self.wanted.len()) {
-            None => self.wanted.start + col,
-            Some(col) => self.second_half + self.wanted.start + col,
+    fn columns_of_both_halves<'a>(&self, layer: Layer<'a>, wanted: Range<usize>) -> Columns<'a> {
+        Columns {
+            second_half: Some(self.shape.outputs / 2),
+            ..self.columns(layer, wanted)
         }
-    }
-}
-
-impl WeightRows for Columns<'_> {
-    fn decode(&self, col: usize, start: usize, out: &mut [f32]) {
-        self.matrix
-            .decode(self.isa, self.matrix_row(col), start, out);
-    }
-
-    fn dot(&self, col: usize, input: &[f32]) -> Option<f32> {
-        self.matrix
-            .dot(self.isa, self.matrix_row(col), input, self.digits)
-    }
-
-    fn stored_codes(&self, col: usize, span: Range<usize>) -> Option<(&[u8], f32)> {
-        self.has_stored_codes
-            .then(|| self.matrix.stored_codes(self.matrix_row(col), span))
     }
 }

@@ -121,6 +121,17 @@ pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
     total
 }
 
+/// The Euclidean length of `values`.
+pub fn length(isa: Isa, values: &[f32]) -> f32 {
+    let squared = dispatch!(isa, _ => sum_pairs(values, values, |a, b| a * b));
+    if squared.is_normal() {
+        return squared.sqrt();
+    }
+    // The squares may have overflowed or underflowed.
+    let squared: f64 = values.iter().map(|&value| f64::from(value).powi(2)).sum();
+    squared.sqrt() as f32
+}
+
 /// Kept out of line: when it sees the lanes being added to each other, the compiler scatters the
 /// loop above.
 #[inline(never)]

@@ -3,14 +3,16 @@
 //!
 //! `simd` holds all that is particular to an instruction set, and `tile` the one multiplying loop
 //! that is built from it. `gemm` blocks that loop for the caches on behalf of `linear` and `conv`;
-//! `attention` and `winograd` drive it directly. A single token has no use for tiles, and goes to `matvec`. Only
-//! Arm's i8mm needs a `layout` and a tile of its own. `operations` is the way in.
+//! `attention` and `winograd` drive it directly. `strassen` makes a large `linear` out of smaller
+//! matmuls. A single token has no use for tiles, and goes to `matvec`. Only Arm's i8mm needs a
+//! `layout` and a tile of its own. `operations` is the way in.
 
 mod adapters;
 mod attention;
 mod boosts;
 mod buffer;
 mod codes;
+mod columns;
 mod conv;
 mod device;
 mod footprint;
@@ -29,6 +31,7 @@ mod rows;
 mod shorts;
 mod simd;
 mod softmax;
+mod strassen;
 mod sync;
 mod tile;
 mod unpack;

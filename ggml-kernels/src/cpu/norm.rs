@@ -4,7 +4,7 @@
 use super::device::Cpu;
 use super::math::{activate, combine, sum_pairs};
 use super::rows::{Rows, RowsMut, Store};
-use super::simd::{Isa, LINE, dispatch};
+use super::simd::{Isa, LINE, STRAIGHT_ON, Upcoming, dispatch};
 use super::views::vector;
 use super::workers::{Needs, Workers, carve};
 use crate::{Activation, GroupNorm, Norm, Output, Pairing, Rope};
@@ -154,6 +154,7 @@ pub fn groups(
     workers.run(moments.chunks_mut(2 * channels).enumerate(), |(chunk, moments), _| {
         let (sums, squares) = moments.split_at_mut(channels);
         dispatch!(isa, _ => for pixel in chunk * height..x.count.min((chunk + 1) * height) {
+            fetch_later_pixel(x.row(pixel));
             for ((sum, square), &value) in sums.iter_mut().zip(&mut *squares).zip(x.row(pixel)) {
                 *sum += f64::from(value);
                 *square += f64::from(value) * f64::from(value);
@@ -181,6 +182,8 @@ pub fn groups(
 
     let bias = vector(norm.bias);
     workers.each_row(out, |pixel, out, _| {
+        fetch_later_pixel(x.row(pixel));
+        fetch_later_pixel(out);
         dispatch!(isa, _ => {
             let terms = x.row(pixel).iter().zip(&*means).zip(&*factors).zip(bias);
             for (out, (((x, mean), factor), bias)) in out.iter_mut().zip(terms) {
@@ -189,4 +192,11 @@ pub fn groups(
         });
         activate(isa, norm.activation, out);
     });
+}
+
+/// An image is larger than the caches, and a group norm does little but wait for it.
+#[inline(always)]
+fn fetch_later_pixel(pixel: &[f32]) {
+    let ahead = STRAIGHT_ON / size_of::<f32>();
+    Upcoming::of(pixel).part(ahead, pixel.len()).fetch_all();
 }

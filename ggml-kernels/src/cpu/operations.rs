@@ -9,7 +9,7 @@ use super::math::{activate, combine};
 use super::rows::{Rows, RowsMut, Store};
 use super::simd::dispatch;
 use super::views::vector;
-use super::weights::{Adapted, Weights, decode_row};
+use super::weights::{Adapted, Weights, decode_quickly, decode_row};
 use super::{attention, boosts, conv, linear, norm};
 use crate::backend::filter::Window;
 use crate::backend::kernels::{ConvPass, Footprint, Kernels, Map, MatrixView, Operations};
@@ -76,9 +76,9 @@ impl Kernels for Cpu {
         Ok(values)
     }
 
-    fn load_weights(&self, parts: &[Packed], _: Placement) -> Result<Weights> {
+    fn load_weights(&self, parts: &[Packed], placement: Placement) -> Result<Weights> {
         parts.iter().try_for_each(Packed::require_data)?;
-        Ok(Weights::new(parts))
+        Ok(Weights::new(parts, placement.may_use_shorts))
     }
 
     fn load_updates(&self, weights: &Weights, updates: &[Update]) -> Result<()> {
@@ -162,17 +162,21 @@ impl Operations<Self> for Cpu {
             inputs: matrix.cols,
             outputs: matrix.rows,
             precision: matrix.precision,
+            may_use_shorts: matrix.weights.may_use_shorts,
+            decodes_quickly: decode_quickly(self.machine.isa, &adapted.parts),
             rank: adapted.rank(),
             normed: fused.norm.is_some(),
         };
         let plan = linear::Plan::new(self.machine, shape);
         let layer = linear::Layer {
             matrix: &adapted,
-            // Stored codes cannot be boosted.
-            boosts: if plan.rounds() && adapted.stored_convrot().is_none() {
-                self.boosts_of(&adapted)?
-            } else {
-                None
+            boosts: match plan.wants_boosts(&adapted) {
+                true => self.boosts_of(&adapted)?,
+                false => None,
+            },
+            lengths: match plan.wants_lengths() {
+                true => self.lengths_of(&adapted)?,
+                false => &[],
             },
             bias: matrix.bias.map(vector),
             fused,
@@ -201,7 +205,7 @@ impl Operations<Self> for Cpu {
         options: &Attention<'_, Self>,
         out: ViewMut<'_, Self>,
     ) -> Result<()> {
-        let needs = attention::needs(options.head_size);
+        let needs = attention::needs(self.machine.isa, options.head_size);
         self.with_scratch(needs, |workers, _| {
             attention::run(workers, qkv.map(Rows::from), options, out.into())
         })
@@ -251,5 +255,15 @@ impl Cpu {
         }
         let found = self.with_workers(|workers| boosts::find(workers, matrix))??;
         Ok(matrix.boosts.get_or_init(|| found).as_deref())
+    }
+
+    /// The same for the lengths of its rows.
+    fn lengths_of<'a>(&self, matrix: &'a Adapted) -> Result<&'a [f32]> {
+        if let Some(lengths) = matrix.lengths.get() {
+            return Ok(lengths);
+        }
+        let boosts = self.boosts_of(matrix)?;
+        let found = self.with_workers(|workers| boosts::row_lengths(workers, matrix, boosts))?;
+        Ok(matrix.lengths.get_or_init(|| found))
     }
 }

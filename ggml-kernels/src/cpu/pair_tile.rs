@@ -67,7 +67,7 @@ pub fn multiply(i8mm: I8mm, int_tile: IntTile<'_, '_>) {
         prefetch_at(tile.sums, row * tile.stride);
     }
     let mut sums = [[simd.splat(0.0); COL_PAIRS]; ROWS / 2];
-    i8mm.sum_products(&tile.inputs, &tile.upcoming, tile.panel, &mut sums);
+    i8mm.sum_products(&tile.inputs, tile.upcoming, tile.panel, &mut sums);
 
     let col_scales = &int_tile.col_scales[..LINE];
     for (row, &row_scale) in int_tile.row_scales[..ROWS].iter().enumerate() {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use super::math::combine;
-use super::simd::{Isa, dispatch, prefetch};
+use super::simd::{Isa, Upcoming, dispatch};
 use super::sync::lock;
 
 /// Rows to read.
@@ -116,20 +116,23 @@ pub fn pieces(
 pub struct SharedRows<'a> {
     chunks: [Option<Mutex<RowsMut<'a>>>; CHUNKS],
     height: usize,
-    count: usize,
+    all: Upcoming,
+    stride: usize,
 }
 
 const CHUNKS: usize = 64;
 
 impl<'a> SharedRows<'a> {
     pub fn new(rows: RowsMut<'a>) -> Self {
-        let count = rows.count;
-        let height = count.div_ceil(CHUNKS);
+        let height = rows.count.div_ceil(CHUNKS);
+        let all = Upcoming::of(rows.values);
+        let stride = rows.stride;
         let mut chunks = rows.chunks(height);
         Self {
             chunks: std::array::from_fn(|_| chunks.next().map(Mutex::new)),
             height,
-            count,
+            all,
+            stride,
         }
     }
 
@@ -140,11 +143,9 @@ impl<'a> SharedRows<'a> {
         write(lock(chunk).row(row % self.height));
     }
 
-    /// Says that these columns of `row`, which need not exist, will be written soon.
-    pub fn prefetch(&self, row: usize, cols: Range<usize>) {
-        if row < self.count {
-            self.write(row, |values| prefetch(&values[cols]));
-        }
+    /// These columns of `row`, which need not exist.
+    pub fn upcoming(&self, row: usize, cols: Range<usize>) -> Upcoming {
+        self.all.part(row * self.stride + cols.start, cols.len())
     }
 }
 

@@ -6,7 +6,9 @@
 //! loads (12 for 8 with AVX2), which keeps the arithmetic units full, and the inputs are read where
 //! they lie. See Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication".
 
-use super::simd::{IntKernel, Isa, LINE, Simd, dispatch, prefetch_at, unrolled};
+use super::simd::{
+    IntKernel, Isa, LINE, Simd, Upcoming, dispatch, prefetch_at, prefetch_near, unrolled,
+};
 
 /// The rows of a tile.
 pub const ROWS: usize = 6;
@@ -20,9 +22,9 @@ macro_rules! each_row {
 pub struct Tile<'a> {
     /// Of equal lengths, which is the depth of the matmul.
     pub inputs: [&'a [f32]; ROWS],
-    /// The inputs of a later tile, which are fetched meanwhile. They are too short for the hardware
-    /// to notice in time.
-    pub upcoming: [&'a [f32]; ROWS],
+    /// Rows of equal lengths that are fetched meanwhile, as far as the depth: a later tile's inputs,
+    /// or outputs. They are too short for the hardware to notice in time.
+    pub upcoming: &'a [Upcoming; ROWS],
     /// `[depth, PANEL]`.
     pub panel: &'a [f32],
     /// How many of the panel's columns are wanted. They are computed in whole [`LINE`]s.
@@ -36,6 +38,8 @@ pub struct Tile<'a> {
 #[derive(Clone, Copy)]
 pub enum Merge<'a> {
     Overwrite,
+    /// Overwritten, with each column starting from its own bias.
+    Onto(&'a [f32]),
     Add,
     /// Added to, after each column is multiplied by its own factor.
     Rescale(&'a [f32]),
@@ -46,6 +50,7 @@ impl Merge<'_> {
     pub fn apply<S: Simd>(self, simd: S, col: usize, old: S::Floats, new: S::Floats) -> S::Floats {
         match self {
             Self::Overwrite => new,
+            Self::Onto(biases) => simd.add(simd.load(&biases[col..]), new),
             Self::Add => simd.add(old, new),
             Self::Rescale(factors) => simd.mul_add(old, simd.load(&factors[col..]), new),
         }
@@ -144,9 +149,6 @@ impl Tile<'_> {
         each_row!(row => {
             inputs[row] = &inputs[row][..depth];
             sums[row] = [simd.splat(start[row]); VECTORS];
-            for line in 0..VECTORS * S::LANES / LINE {
-                prefetch_at(self.sums, row * self.stride + line * LINE);
-            }
         });
 
         // One step along the depth.
@@ -163,12 +165,19 @@ impl Tile<'_> {
         // the loop.
         let panel = &self.panel[..depth * S::PANEL];
         let quads = depth / 4;
+        let near_the_end = quads.saturating_sub(LINE).next_multiple_of(LINE / 4);
         let mut fours = [inputs[0].as_chunks::<4>().0; ROWS];
         each_row!(row => fours[row] = &inputs[row].as_chunks().0[..quads]);
         for (quad, weights) in (0..quads).zip(panel.chunks_exact(4 * S::PANEL)) {
             fetch(quad);
             if quad % (LINE / 4) == 0 {
-                each_row!(row => prefetch_at(self.upcoming[row], 4 * quad));
+                if 4 * quad < self.upcoming[0].floats {
+                    each_row!(row => self.upcoming[row].fetch(4 * quad));
+                }
+                if quad == near_the_end {
+                    // Any earlier, and the panel would push them out of the L1 cache again.
+                    each_row!(row => prefetch_near(self.sums, row * self.stride, VECTORS * S::LANES));
+                }
             }
             unrolled!(k in 0 1 2 3 => advance!(weights[k * S::PANEL..], row => fours[row][quad][k]));
         }

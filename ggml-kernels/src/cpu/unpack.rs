@@ -38,6 +38,11 @@ pub fn dot(isa: Isa, format: Format, bytes: &[u8], input: &[f32]) -> Option<f32>
     })
 }
 
+/// Whether `format` is one of the common ones.
+pub fn is_common(isa: Isa, format: Format) -> bool {
+    dot(isa, format, &[], &[]).is_some()
+}
+
 /// Where the decoded vectors go, in order.
 trait Sink<S: Simd> {
     /// Announces a block of `len` values, so that one bounds check serves all of its vectors.

@@ -11,28 +11,37 @@ use crate::{Packed, Precision};
 
 /// A matrix's handle. An operation takes the current version, so adapters can be changed while it
 /// runs.
-pub struct Weights(Mutex<Arc<Adapted>>);
+pub struct Weights {
+    current: Mutex<Arc<Adapted>>,
+    /// As in its `Placement`.
+    pub may_use_shorts: bool,
+}
 
 /// A matrix with one set of adapters.
 pub struct Adapted {
     pub parts: Vec<Packed>,
     pub adapters: Vec<Adapters>,
-    /// See [`balance`](crate::balance). They are found by the first matmul that rounds, and most
-    /// matrices have none.
+    /// See [`balance`](crate::balance). They are found by the first matmul that needs them, and
+    /// most matrices have none.
     pub boosts: OnceLock<Option<Vec<f32>>>,
+    /// Of each row with its boosts. They are found by the first matmul by Strassen's method.
+    pub lengths: OnceLock<Vec<f32>>,
 }
 
 impl Weights {
-    pub fn new(parts: &[Packed]) -> Self {
-        Self(Mutex::new(Adapted::new(parts, Vec::new())))
+    pub fn new(parts: &[Packed], may_use_shorts: bool) -> Self {
+        Self {
+            current: Mutex::new(Adapted::new(parts, Vec::new())),
+            may_use_shorts,
+        }
     }
 
     pub fn current(&self) -> Arc<Adapted> {
-        lock(&self.0).clone()
+        lock(&self.current).clone()
     }
 
     pub fn set_adapters(&self, adapters: Vec<Adapters>) {
-        let mut current = lock(&self.0);
+        let mut current = lock(&self.current);
         *current = Adapted::new(&current.parts, adapters);
     }
 }
@@ -43,6 +52,7 @@ impl Adapted {
             parts: parts.to_vec(),
             adapters,
             boosts: OnceLock::new(),
+            lengths: OnceLock::new(),
         })
     }
 
@@ -116,6 +126,12 @@ impl Adapted {
         }
         unreachable!("the row is in the matrix")
     }
+}
+
+/// Whether `parts` cost so little to decode that it pays to do so more than once.
+pub fn decode_quickly(isa: Isa, parts: &[Packed]) -> bool {
+    let is_quick = |part: &Packed| part.is_plain() && unpack::is_common(isa, part.format());
+    parts.iter().all(is_quick)
 }
 
 /// The bytes of the values `range` of `row`.

@@ -36,7 +36,9 @@ mod any;
 mod attention;
 mod cancel;
 mod conv;
+mod cpu_large;
 mod cpu_only;
+mod cpu_shorts;
 #[cfg(feature = "cuda")]
 mod cuda_attention;
 #[cfg(feature = "cuda")]

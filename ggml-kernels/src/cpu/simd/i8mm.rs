@@ -15,6 +15,7 @@ use std::arch::aarch64::float32x4_t;
 use std::arch::{asm, is_aarch64_feature_detected};
 
 use super::arm::Neon;
+use super::prefetch::Upcoming;
 
 /// For each pair of rows and of columns, the upper row's two integers and then the lower row's.
 pub type PairSums = [[float32x4_t; 8]; 3];
@@ -77,7 +78,7 @@ impl I8mm {
     pub fn sum_products(
         self,
         inputs: &[&[f32]; 6],
-        upcoming: &[&[f32]; 6],
+        upcoming: &[Upcoming; 6],
         panel: &[f32],
         sums: &mut PairSums,
     ) {
@@ -87,7 +88,12 @@ impl I8mm {
 }
 
 #[target_feature(enable = "neon,i8mm")]
-fn sum_products(inputs: &[&[f32]; 6], upcoming: &[&[f32]; 6], panel: &[f32], sums: &mut PairSums) {
+fn sum_products(
+    inputs: &[&[f32]; 6],
+    upcoming: &[Upcoming; 6],
+    panel: &[f32],
+    sums: &mut PairSums,
+) {
     let len = inputs[0].len();
     assert!(len > 0 && len.is_multiple_of(4));
     assert!(inputs.iter().all(|row| row.len() == len));

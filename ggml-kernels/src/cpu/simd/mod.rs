@@ -31,7 +31,7 @@ use std::fmt;
 
 #[cfg(target_arch = "aarch64")]
 pub use i8mm::I8mm;
-pub use prefetch::{STRAIGHT_ON, fetch_ahead, prefetch, prefetch_at};
+pub use prefetch::{STRAIGHT_ON, Upcoming, fetch_ahead, prefetch, prefetch_at, prefetch_near};
 pub use vectors::{IntKernel, LINE, Simd};
 
 /// The vector instructions that the CPU backend computes with.

@@ -14,6 +14,58 @@ pub fn prefetch<T>(values: &[T]) {
         .for_each(|index| prefetch_at(values, index));
 }
 
+/// Into the L1 cache, `len` of `values` from `start` on.
+#[inline(always)]
+pub fn prefetch_near<T>(values: &[T], start: usize, len: usize) {
+    for index in (0..len).step_by(64 / size_of::<T>()) {
+        request::<true>(values.as_ptr().wrapping_add(start + index).cast());
+    }
+}
+
+/// Floats that are wanted soon. It is only their address, so another thread may be writing them.
+#[derive(Clone, Copy)]
+pub struct Upcoming {
+    address: usize,
+    pub floats: usize,
+}
+
+impl Upcoming {
+    #[inline(always)]
+    pub fn of(values: &[f32]) -> Self {
+        Self {
+            address: values.as_ptr().addr(),
+            floats: values.len(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn part(self, start: usize, floats: usize) -> Self {
+        Self {
+            address: self.address.wrapping_add(start * size_of::<f32>()),
+            floats,
+        }
+    }
+
+    /// Only for prefetching: nothing may be read through it.
+    #[inline(always)]
+    pub fn as_ptr(self) -> *const f32 {
+        std::ptr::without_provenance(self.address)
+    }
+
+    /// As [`prefetch_at`].
+    #[inline(always)]
+    pub fn fetch(self, index: usize) {
+        request::<false>(self.part(index, 1).as_ptr().cast());
+    }
+
+    #[inline(always)]
+    pub fn fetch_all(self) {
+        for index in (0..self.floats).step_by(64 / size_of::<f32>()) {
+            self.fetch(index);
+        }
+    }
+}
+
 /// How far ahead a loop that reads straight on should fetch. The hardware alone stops at each
 /// page's end.
 pub const STRAIGHT_ON: usize = 4096;

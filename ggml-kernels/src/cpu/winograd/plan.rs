@@ -5,15 +5,15 @@ use std::ops::Range;
 
 use super::filters::Layout;
 use super::transforms::{self, POINTS, SIDE};
-use crate::{Output, Size};
 use crate::backend::filter::Window;
 use crate::backend::kernels::ConvPass;
 use crate::cpu::device::Cpu;
-use crate::cpu::views::vector;
 use crate::cpu::rows::{Rows, RowsMut, Store};
-use crate::cpu::simd::{Isa, LINE, dispatch, prefetch};
+use crate::cpu::simd::{Isa, LINE, Upcoming, dispatch, prefetch};
 use crate::cpu::tile::{Merge, ROWS, Tile, strip};
+use crate::cpu::views::vector;
 use crate::cpu::workers::{Machine, Needs, Workers, carve};
+use crate::{Output, Size};
 
 /// Every batch reads all of the transformed filters, so fewer patches would wait for memory.
 const MOST_PATCHES: usize = 96;
@@ -73,7 +73,9 @@ impl Plan {
         }
 
         // Bands of about one batch, as many for each thread.
-        let bands = patches.div_ceil(MOST_PATCHES).next_multiple_of(machine.threads);
+        let bands = patches
+            .div_ceil(MOST_PATCHES)
+            .next_multiple_of(machine.threads);
         let band_height = patches_down.div_ceil(bands);
         let in_band = band_height * patches_across;
         let batches = in_band.div_ceil(MOST_PATCHES);
@@ -203,10 +205,11 @@ impl Plan {
         let panels = self.filters.count();
         for point in 0..POINTS {
             let (products, inputs) = slots[point * slot_stride..].split_at_mut(slot_stride);
-            let next_inputs = if point + 1 < POINTS { &inputs[slot_stride..] } else { &*inputs };
             for index in 0..panels {
                 let panel = self.filters.panel(index);
                 let weights = self.filters.values(filters, point, index);
+                let next_inputs =
+                    Upcoming::of(inputs).part(slot_stride + panel.inputs.start, slot_stride);
                 let merge = match panel.inputs.start {
                     0 => Merge::Overwrite,
                     _ => Merge::Add,
@@ -214,12 +217,18 @@ impl Plan {
 
                 // Each tile fetches its share of the next panel.
                 let next_point = (point + (index + 1) / panels) % POINTS;
-                let next_weights = self.filters.values(filters, next_point, (index + 1) % panels);
+                let next_weights = self
+                    .filters
+                    .values(filters, next_point, (index + 1) % panels);
                 let share = next_weights.len().div_ceil(count.div_ceil(ROWS));
                 for (first, later) in (0..count).step_by(ROWS).zip(next_weights.chunks(share)) {
                     let mut tile = Tile {
-                        inputs: strip(first, count, |patch| &inputs[patch * stride..][panel.inputs.clone()]),
-                        upcoming: strip(first, count, |patch| &next_inputs[patch * stride..][panel.inputs.clone()]),
+                        inputs: strip(first, count, |patch| {
+                            &inputs[patch * stride..][panel.inputs.clone()]
+                        }),
+                        upcoming: &strip(first, count, |patch| {
+                            next_inputs.part(patch * stride, panel.inputs.len())
+                        }),
                         panel: weights,
                         cols: panel.outputs.len(),
                         sums: &mut products[first * stride + panel.outputs.start..],
@@ -247,7 +256,8 @@ impl Plan {
         } = self.window;
         let (_, width) = self.size;
         let height = band.count / (spread * width * spread);
-        let pixel = |y: usize, x: usize| (y * spread + phase_y) * width * spread + x * spread + phase_x;
+        let pixel =
+            |y: usize, x: usize| (y * spread + phase_y) * width * spread + x * spread + phase_x;
         let bias = operands.bias;
         let stride = self.slot_stride();
         let next_patch = self.patch_stride();
