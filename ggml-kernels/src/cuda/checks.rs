@@ -7,9 +7,9 @@ use crate::cuda_plan::gemm::{self, linear_modules};
 use crate::cuda_plan::layout::Operand;
 use crate::cuda_plan::linear::operand;
 use crate::cuda_plan::settings::{Generation, Settings};
-use crate::gpu::candidate;
 use crate::gpu::layout::ROTATION;
-use crate::gpu::problems::Problem;
+use crate::gpu_setup::candidate;
+use crate::gpu_setup::problems::Problem;
 
 /// On four multiprocessors, each persistent block takes several tiles, and the last wave is split.
 const EVERY_PATH: &str = "multiprocessors=4,split=1,clusters=1";

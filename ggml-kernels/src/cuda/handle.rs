@@ -13,7 +13,7 @@ use crate::cuda_plan::layout::value_bytes;
 use crate::cuda_plan::settings::Settings;
 use crate::gpu::profile::KernelTime;
 use crate::gpu::threads::lock;
-use crate::gpu::verdicts::Verdict;
+use crate::gpu_setup::verdicts::Verdict;
 use crate::{Output, Result, View};
 
 /// An NVIDIA GPU of compute capability 7.5 or later. It needs a driver of release 550 or later, and no toolkit.

@@ -8,8 +8,8 @@ use super::driver::gpu::{self, GpuInfo};
 use super::handle::Cuda;
 use crate::cuda_plan::catalog::BUILD;
 use crate::cuda_plan::usual::PLAIN_SOURCES;
-use crate::gpu::candidate::{Candidate, Check};
-use crate::gpu::{proof, tune};
+use crate::gpu_setup::candidate::{Candidate, Check};
+use crate::gpu_setup::{proof, tune};
 use crate::{Benchmark, GpuOptions, Precision, Result, Trial, Verdict};
 
 impl Cuda {

@@ -1,8 +1,8 @@
 //! The problems that an adapter's kernels must solve, and the settings that the tuner tries.
 
 use super::plan::settings::{Operand, Settings, Tile};
-use crate::gpu::candidate::Check;
-use crate::gpu::problems::Problem;
+use crate::gpu_setup::candidate::Check;
+use crate::gpu_setup::problems::Problem;
 use crate::{Benchmark, Precision};
 
 /// The name of a check says all that chooses its kernels, so that its fallback leads to another name.

@@ -7,9 +7,9 @@ use super::checks::{checks, choices};
 use super::device::adapters::{self, AdapterInfo};
 use super::handle::Wgpu;
 use super::shaders::catalog;
-use crate::gpu::candidate::{Candidate, Check};
-use crate::gpu::problems::Problem;
-use crate::gpu::{proof, tune};
+use crate::gpu_setup::candidate::{Candidate, Check};
+use crate::gpu_setup::problems::Problem;
+use crate::gpu_setup::{proof, tune};
 use crate::{Benchmark, GpuOptions, Precision, Result, Trial, Verdict};
 
 impl Wgpu {

@@ -2,7 +2,7 @@
 //!
 //! Outputs start as zeros, so that a kernel which writes nothing cannot pass on what was left there.
 
-use super::layout::{DEVICE_FORMATS, FOUR_BIT_DECODER, INT8_DECODER, MXFP8_DECODER};
+use crate::gpu::layout::{DEVICE_FORMATS, FOUR_BIT_DECODER, INT8_DECODER, MXFP8_DECODER};
 use crate::noise::Noise;
 use crate::{
     Activation, Adapter, Attention, Backend, Conv, Element, Format, GroupNorm, Linear, Matrix,

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::{fmt, fs};
 
-use super::threads::lock;
+use crate::gpu::threads::lock;
 
 /// The outcome of checking a kernel on known answers.
 #[derive(Clone, Debug, PartialEq, Eq)]

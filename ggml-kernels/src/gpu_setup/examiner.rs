@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::candidate::{Candidate, Check};
 use super::problems::{Answer, Problem};
-use super::threads::within;
+use crate::gpu::threads::within;
 use crate::noise::{relative_error, root_mean_square};
 use crate::{Cpu, Error, Precision, Result};
 

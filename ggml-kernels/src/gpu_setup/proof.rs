@@ -6,8 +6,8 @@
 use super::candidate::{Candidate, Check};
 use super::examiner::{DEADLINE, Examiner, Outcome};
 use super::options::GpuOptions;
-use super::threads::within;
 use super::verdicts::{self, Findings, Verdict};
+use crate::gpu::threads::within;
 use crate::{Error, Result};
 
 /// `gpu` with its settings and only kernels that have passed, and the verdicts on those that have not.
