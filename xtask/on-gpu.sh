@@ -95,7 +95,8 @@ run() {
     : >"$results/summary.txt"
     # The tuner's winners must not stay behind on someone else's machine.
     GGDIT_HOME=$(mktemp -d) || return
-    export GGDIT_HOME PYTHONUNBUFFERED=1
+    # Nor must the models of a part that is stopped.
+    export GGDIT_HOME TMPDIR=$GGDIT_HOME PYTHONUNBUFFERED=1
 
     cuda_parts
     wgpu_parts

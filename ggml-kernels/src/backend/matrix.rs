@@ -37,7 +37,7 @@ pub enum Role {
     /// Part of a repeated block: it follows the backend's [`Precision`], and may be streamed.
     Block,
     /// Part of a repeated block that is too sensitive for 8 bits. It is exact, except that in
-    /// [`Precision::Fast`] a CPU may multiply 16-bit integers, which err less than a GPU's BF16.
+    /// [`Precision::Fast`] a CPU may multiply 16-bit integers, which round far more finely.
     SensitiveBlock,
     /// Part of a repeated block that must not be rounded: always exact, and it may be streamed.
     ExactBlock,

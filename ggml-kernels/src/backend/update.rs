@@ -134,6 +134,11 @@ impl Update {
         self.low_rank.iter().map(Product::rank).sum()
     }
 
+    /// Whether it has terms of LoHa or LoKr, which are worked out for each weight.
+    pub(crate) fn has_products(&self) -> bool {
+        !self.hadamard.is_empty() || !self.kronecker.is_empty()
+    }
+
     /// The low-rank terms as one.
     pub(crate) fn concatenated(&self) -> Result<Factors> {
         let rank = self.rank();

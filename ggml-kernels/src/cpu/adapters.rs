@@ -139,6 +139,11 @@ fn normalize_down(up: &mut [f32], down: &mut [f32], rank: usize) {
 }
 
 impl Adapters {
+    /// Whether it has terms of LoHa or LoKr, which are worked out for each weight.
+    pub fn has_products(&self) -> bool {
+        !self.hadamard.is_empty() || !self.kronecker.is_empty()
+    }
+
     /// The floats that [`Self::load`] takes for one update.
     pub fn len(update: &Update, cols: usize) -> usize {
         let hadamard = update.hadamard.iter().flatten();

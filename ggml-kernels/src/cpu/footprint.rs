@@ -55,7 +55,11 @@ impl Footprint for Machine {
                     outputs: work.parts.iter().map(Packed::rows).sum(),
                     precision: work.placement.precision,
                     may_use_shorts: work.placement.may_use_shorts,
-                    decodes_quickly: decode_quickly(self.isa, work.parts),
+                    decodes_quickly: decode_quickly(
+                        self.isa,
+                        work.parts,
+                        work.updates.iter().any(Update::has_products),
+                    ),
                     rank: work.updates.iter().map(Update::rank).sum(),
                     normed: work.normed,
                 };

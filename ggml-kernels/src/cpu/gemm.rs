@@ -63,18 +63,36 @@ pub struct Blocking {
 impl Blocking {
     /// Blocks of at most `most_rows`, smaller where the threads would otherwise run out of them.
     pub fn new(machine: Machine, rows: usize, cols: usize, most_rows: usize) -> Self {
+        Self::with_least_blocks(machine, rows, cols, most_rows, 4 * (machine.threads - 1))
+    }
+
+    /// As [`Self::new`], for weights that are dear to decode. Each further chunk of rows decodes them again, so rows are
+    /// cut only to give every thread a block.
+    pub fn with_long_blocks(machine: Machine, rows: usize, cols: usize, most_rows: usize) -> Self {
+        Self::with_least_blocks(machine, rows, cols, most_rows, machine.threads)
+    }
+
+    /// Rows are cut further while there are fewer than `least_blocks`.
+    fn with_least_blocks(
+        machine: Machine,
+        rows: usize,
+        cols: usize,
+        most_rows: usize,
+        least_blocks: usize,
+    ) -> Self {
         let isa = machine.isa;
         // A step's panels take 512 KB where there is AVX-512, which comes with 1 MB of L2 or more,
         // and else 256 KB.
         let mut block_cols = if isa.panel() > LINE { 256 } else { 128 };
         let mut row_chunks = rows.div_ceil(most_rows);
         let wanted_blocks = 4 * (machine.threads - 1);
-        let too_few =
-            |row_chunks: usize, block_cols| row_chunks * cols.div_ceil(block_cols) < wanted_blocks;
-        while block_cols > 64 && (too_few(row_chunks, block_cols) || cols <= block_cols / 2) {
+        let blocks = |row_chunks: usize, block_cols| row_chunks * cols.div_ceil(block_cols);
+        while block_cols > 64
+            && (blocks(row_chunks, block_cols) < wanted_blocks || cols <= block_cols / 2)
+        {
             block_cols /= 2;
         }
-        while too_few(row_chunks, block_cols) && rows / row_chunks >= 192 {
+        while blocks(row_chunks, block_cols) < least_blocks && rows / row_chunks >= 192 {
             row_chunks *= 2;
         }
         Self {

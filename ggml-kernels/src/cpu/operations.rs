@@ -163,7 +163,11 @@ impl Operations<Self> for Cpu {
             outputs: matrix.rows,
             precision: matrix.precision,
             may_use_shorts: matrix.weights.may_use_shorts,
-            decodes_quickly: decode_quickly(self.machine.isa, &adapted.parts),
+            decodes_quickly: decode_quickly(
+                self.machine.isa,
+                &adapted.parts,
+                adapted.adapters.iter().any(Adapters::has_products),
+            ),
             rank: adapted.rank(),
             normed: fused.norm.is_some(),
         };

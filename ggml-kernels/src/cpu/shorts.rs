@@ -1,8 +1,9 @@
 //! Vectors as 16-bit integers, two to a float.
 //!
 //! A vector is scaled to a given Euclidean length. By the Cauchy-Schwarz inequality that bounds
-//! every dot product, so none overflows, and the relative error of rounding does not depend on
-//! outliers. Each value of the first half is paired with its counterpart in the second, which takes
+//! every dot product, so none overflows, and the error of rounding is a fixed share of the
+//! length. An outlier that makes up most of the length leaves the other values few bits.
+//! Each value of the first half is paired with its counterpart in the second, which takes
 //! no shuffles.
 
 use super::math::{ROUNDER, sum_pairs};

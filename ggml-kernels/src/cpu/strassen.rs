@@ -148,7 +148,8 @@ impl Strassen {
         (0..count).map(move |chunk| {
             let tokens = start(chunk)..start(chunk + 1);
             let pairs = tokens.len().div_ceil(2);
-            let quarter = Blocking::new(self.machine, pairs, self.outputs / 2, MOST_PAIRS);
+            let quarter =
+                Blocking::with_long_blocks(self.machine, pairs, self.outputs / 2, MOST_PAIRS);
             (tokens, quarter)
         })
     }

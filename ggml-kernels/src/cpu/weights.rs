@@ -128,10 +128,11 @@ impl Adapted {
     }
 }
 
-/// Whether `parts` cost so little to decode that it pays to do so more than once.
-pub fn decode_quickly(isa: Isa, parts: &[Packed]) -> bool {
+/// Whether `parts` cost so little to decode that it pays to do so more than once. They do not if decoding also
+/// `expands_products`, those of LoHa or LoKr.
+pub fn decode_quickly(isa: Isa, parts: &[Packed], expands_products: bool) -> bool {
     let is_quick = |part: &Packed| part.is_plain() && unpack::is_common(isa, part.format());
-    parts.iter().all(is_quick)
+    !expands_products && parts.iter().all(is_quick)
 }
 
 /// The bytes of the values `range` of `row`.

@@ -221,7 +221,8 @@ impl Plan {
                     .filters
                     .values(filters, next_point, (index + 1) % panels);
                 let share = next_weights.len().div_ceil(count.div_ceil(ROWS));
-                for (first, later) in (0..count).step_by(ROWS).zip(next_weights.chunks(share)) {
+                let shares = next_weights.chunks(share).chain(std::iter::repeat(&[][..]));
+                for (first, later) in (0..count).step_by(ROWS).zip(shares) {
                     let mut tile = Tile {
                         inputs: strip(first, count, |patch| {
                             &inputs[patch * stride..][panel.inputs.clone()]
