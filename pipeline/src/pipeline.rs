@@ -13,7 +13,7 @@ use crate::load::passes::{FIRST_PICTURE, Pass, Passes};
 use crate::load::sources::Components;
 use crate::load::tokenizer::{self, Tokenizer};
 use crate::load::transformer::TransformerSource;
-use crate::media::aside::Aside;
+use crate::media::aside;
 use crate::media::{alpha, paste};
 use crate::request::limits::MAX_LORAS;
 use crate::request::{Observer, prompt};
@@ -420,7 +420,7 @@ impl Pipeline {
 }
 
 fn open_aside(path: PathBuf, max_bytes: u64, cancel: &Cancel) -> Result<Picture> {
-    Aside::default().run(cancel, move || Picture::open_within(&path, max_bytes))
+    aside::run(cancel, move || Picture::open_within(&path, max_bytes))
 }
 
 /// The size that would fit is to be one that the user can ask for.

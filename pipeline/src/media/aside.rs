@@ -3,8 +3,8 @@
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
@@ -17,54 +17,51 @@ const WAIT: Duration = Duration::from_millis(10);
 
 type Output = Box<dyn Any + Send>;
 
-/// Runs one piece of work at a time. What is cancelled goes on to its end unheeded, and the next
-/// waits for that, so such work never piles up.
-#[derive(Default)]
-pub(crate) struct Aside {
-    is_running: Arc<AtomicBool>,
+/// Work that was cancelled, and goes on to its end unheeded. New work waits for it, so that it never piles up.
+static ABANDONED: Mutex<Vec<Arc<AtomicBool>>> = Mutex::new(Vec::new());
+
+/// What `work` returns, or [`Error::Cancelled`](crate::Error::Cancelled) as soon as `cancel` is set.
+pub(crate) fn run<T: Send + 'static>(
+    cancel: &Cancel,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    // A thread's code is large, and this way it is compiled once.
+    let output = run_boxed(cancel, Box::new(|| Box::new(work())))?;
+    *output.downcast().expect("it is what the work returned")
 }
 
-impl Aside {
-    /// What `work` returns, or [`Error::Cancelled`](crate::Error::Cancelled) as soon as `cancel` is set.
-    pub fn run<T: Send + 'static>(
-        &mut self,
-        cancel: &Cancel,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        // A thread's code is large, and this way it is compiled once.
-        let output = self.run_boxed(cancel, Box::new(|| Box::new(work())))?;
-        *output.downcast().expect("it is what the work returned")
-    }
+fn run_boxed(cancel: &Cancel, work: Box<dyn FnOnce() -> Output + Send>) -> Result<Output> {
+    let abandoned = || ABANDONED.lock().unwrap_or_else(PoisonError::into_inner);
+    wait_until(cancel, &|| {
+        let mut others = abandoned();
+        others.retain(|has_ended| !has_ended.load(SeqCst));
+        others.is_empty()
+    })?;
 
-    fn run_boxed(
-        &mut self,
-        cancel: &Cancel,
-        work: Box<dyn FnOnce() -> Output + Send>,
-    ) -> Result<Output> {
-        self.wait(cancel)?;
-        self.is_running.store(true, SeqCst);
-        let is_running = self.is_running.clone();
-        let waiter = thread::current();
-        let thread = thread::spawn(move || {
-            let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-            is_running.store(false, SeqCst);
-            waiter.unpark();
-            outcome
-        });
-        self.wait(cancel)?;
-        let outcome = thread.join().flatten();
-        Ok(outcome.unwrap_or_else(|panic| panic::resume_unwind(panic)))
+    let has_ended = Arc::new(AtomicBool::new(false));
+    let its_end = has_ended.clone();
+    let waiter = thread::current();
+    let thread = thread::spawn(move || {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+        its_end.store(true, SeqCst);
+        waiter.unpark();
+        outcome
+    });
+    if let Err(cancelled) = wait_until(cancel, &|| has_ended.load(SeqCst)) {
+        abandoned().push(has_ended);
+        return Err(cancelled);
     }
+    let outcome = thread.join().flatten();
+    Ok(outcome.unwrap_or_else(|panic| panic::resume_unwind(panic)))
+}
 
-    /// Until no work is running.
-    fn wait(&self, cancel: &Cancel) -> Result<()> {
+fn wait_until(cancel: &Cancel, holds: &dyn Fn() -> bool) -> Result<()> {
+    cancel.check()?;
+    while !holds() {
+        thread::park_timeout(WAIT);
         cancel.check()?;
-        while self.is_running.load(SeqCst) {
-            thread::park_timeout(WAIT);
-            cancel.check()?;
-        }
-        Ok(())
     }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -76,14 +73,13 @@ mod tests {
 
     #[test]
     fn a_cancel_does_not_wait_for_the_work_and_the_next_work_does() {
-        let mut aside = Aside::default();
         let cancel = Cancel::new();
         let (release, released) = mpsc::channel::<()>();
         let has_ended = Arc::new(AtomicBool::new(false));
 
         let its_cancel = cancel.clone();
         let its_end = has_ended.clone();
-        let blocked = aside.run(&cancel, move || {
+        let blocked = run(&cancel, move || {
             its_cancel.cancel();
             released.recv().unwrap();
             thread::sleep(3 * WAIT);
@@ -93,7 +89,7 @@ mod tests {
         assert!(matches!(blocked, Err(Error::Cancelled)));
 
         release.send(()).unwrap();
-        let next = aside.run(&Cancel::new(), move || Ok(has_ended.load(SeqCst)));
+        let next = run(&Cancel::new(), move || Ok(has_ended.load(SeqCst)));
         assert!(next.unwrap());
     }
 }

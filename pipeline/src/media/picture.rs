@@ -12,7 +12,7 @@ use image::{DynamicImage, RgbImage, RgbaImage};
 use moxcms::CmsError;
 use serde::{Deserialize, Serialize};
 
-use super::aside::Aside;
+use super::aside;
 use super::colour::Profile;
 use super::decode;
 use super::decoded::Decoded;
@@ -94,7 +94,7 @@ impl Picture {
     /// then finishes unheeded, on a thread of its own.
     pub fn from_bytes_until(name: &str, bytes: Vec<u8>, cancel: &Cancel) -> Result<Self> {
         let name = name.to_owned();
-        Aside::default().run(cancel, move || Self::from_bytes(&name, &bytes))
+        aside::run(cancel, move || Self::from_bytes(&name, &bytes))
     }
 
     /// [`Self::from_bytes`], unless decoding would take more than `max_bytes` of memory.

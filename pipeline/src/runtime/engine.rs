@@ -299,7 +299,7 @@ impl<B: Backend> BackendEngine<B> {
         };
         let denoised = timed(&mut seconds.denoise, || {
             let noise = Noise::seeded(settings.seed);
-            let start = Start::until(
+            let start = Start::new(
                 model.recipe(),
                 &model.space,
                 &shape.canvas,

@@ -21,7 +21,6 @@ use super::queue::Queue;
 use super::routes::router;
 use super::state::State;
 use super::worker::Worker;
-use crate::media::aside::Aside;
 use crate::{Cancel, Error, Pipeline, Result};
 
 /// How often an idle server looks whether it is to stop.
@@ -122,7 +121,6 @@ impl Server {
             output_folder: &state.options.output_folder,
             observer,
             hashed: Vec::new(),
-            codecs: Aside::default(),
         };
         let router = router(state.clone());
         let http = tokio::runtime::Builder::new_current_thread()

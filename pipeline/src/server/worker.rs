@@ -13,7 +13,7 @@ use super::options::ServerEvent;
 use super::queue::{Client, Entry, Progress, Queue};
 use super::refusal::{Answer, Fault};
 use crate::batch::{Clock, slug, work};
-use crate::media::aside::Aside;
+use crate::media::aside;
 use crate::media::{alpha, writes};
 use crate::request::image::check_format;
 use crate::{
@@ -28,8 +28,6 @@ pub(super) struct Worker<'a> {
     pub observer: &'a mut (dyn FnMut(ServerEvent<'_>) + Send),
     /// The names of the models whose files are hashed, or being hashed.
     pub hashed: Vec<String>,
-    /// Where pictures are decoded and encoded.
-    pub codecs: Aside,
 }
 
 /// A job that is running.
@@ -149,12 +147,12 @@ impl Worker<'_> {
     }
 
     /// The job's request, with its pictures decoded.
-    fn read_request(&mut self, job: &Job, pipeline: &Pipeline, cancel: &Cancel) -> Result<Request> {
+    fn read_request(&self, job: &Job, pipeline: &Pipeline, cancel: &Cancel) -> Result<Request> {
         let mut request = job.request.clone();
         request.previews = job.previews != Previews::Spread(0);
         let room = pipeline.runtime().room_for_pictures(cancel)?;
         let uploads = job.uploads.clone();
-        let mut request = self.codecs.run(cancel, move || {
+        let mut request = aside::run(cancel, move || {
             uploads.read_into(&mut request, room)?;
             Ok(request)
         })?;
@@ -191,9 +189,7 @@ impl Worker<'_> {
         cancel: &Cancel,
     ) -> Result<Made> {
         let output = job.output;
-        let (bytes, image) = self
-            .codecs
-            .run(cancel, move || Ok((encode(&mut image, output)?, image)))?;
+        let (bytes, image) = aside::run(cancel, move || Ok((encode(&mut image, output)?, image)))?;
         let file = match output.is_saved {
             true => MadeFile::Saved(self.save(&image.settings, output.format, &bytes)?),
             false => MadeFile::Bytes(bytes.into()),

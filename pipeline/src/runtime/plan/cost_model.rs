@@ -218,7 +218,8 @@ impl<'a> CostModel<'a> {
             &images,
             Noise::Zeros,
             1.0,
-        );
+            &self.cancel,
+        )?;
         let denoising = Denoising {
             backend,
             turns: (0..turns).map(steps_of).collect(),

@@ -48,21 +48,8 @@ pub(crate) struct ReferenceLatent {
 }
 
 impl Start {
-    /// [`Self::until`] without a flag, for a plan: zeros take no time.
-    pub fn new(
-        recipe: &dyn Recipe,
-        space: &LatentSpace,
-        canvas: &Canvas,
-        images: &[(ImageInput, PreparedImage<'_>)],
-        noise: Noise,
-        sigma: f32,
-    ) -> Self {
-        let start = Self::until(recipe, space, canvas, images, noise, sigma, &Cancel::new());
-        start.expect("nothing can set its flag")
-    }
-
     /// The start of steps from `sigma`. `images` follow [`Recipe::image_inputs`].
-    pub fn until(
+    pub fn new(
         recipe: &dyn Recipe,
         space: &LatentSpace,
         canvas: &Canvas,
