@@ -64,7 +64,8 @@ pub trait Backend: Clone + Send + Sync + 'static + Kernels + Operations<Self> {
     /// That memory still counts as [free](Self::free_memory): an allocation that would fail takes it back.
     fn keep_decoded(&self, _bytes: u64) {}
 
-    /// Whether operations return before the device has done them. A dry run answers as the backend that it stands for.
+    /// Whether the caller can get a whole step ahead of the device, as on CUDA. A dry run answers as the backend that it
+    /// stands for.
     fn queues_work(&self) -> bool {
         self.footprint().queues_work()
     }

@@ -158,7 +158,7 @@ impl<B: Backend> Subject<B> {
 
     /// The values that the backend keeps of `parts`, which are in a form that no GPU decodes.
     pub fn transcoded(&self, parts: &[Packed]) -> Grid {
-        let is_a_gpu = self.backend.queues_work();
+        let is_a_gpu = !self.backend.name().starts_with("CPU");
         Grid::decoded(parts).map(|value, _, _| match is_a_gpu {
             true => half::bf16::from_f32(value as f32).to_f64(),
             false => value,

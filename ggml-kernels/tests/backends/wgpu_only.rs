@@ -156,6 +156,8 @@ fn long_work_is_cut_into_short_submissions_and_stops_between_them() {
         .iter()
         .find(|it| it.name.starts_with("gemm"))
         .unwrap();
+    // So the host never gets a step ahead, and a pipeline that waited for that would report each step late.
+    assert!(!gpu.queues_work());
     assert!(gemm.operations / gemm.launches as f64 <= 0.01e9, "{gemm:?}");
 
     // More than 10¹² multiply-adds, which end with an error only if they are stopped on the way.

@@ -17,8 +17,7 @@ const TELLING_SECONDS: f64 = 0.002;
 /// `operations` is worth.
 pub(super) fn rate<B: Backend>(backend: &B, precision: Precision, operations: f64) -> Result<f64> {
     let mut rate = USUAL_GPU_RATE;
-    let is_a_card = backend.queues_work() && !backend.shares_host_memory();
-    if is_a_card && operations < LONG_GPU_JOB {
+    if backend.queues_work() && operations < LONG_GPU_JOB {
         return Ok(rate);
     }
     for side in [256, 512, 1024, 2048] {

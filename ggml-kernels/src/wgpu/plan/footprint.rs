@@ -32,8 +32,9 @@ impl Settings {
 }
 
 impl Footprint for Settings {
+    /// Only a few short submissions are in flight.
     fn queues_work(&self) -> bool {
-        true
+        false
     }
 
     fn largest_buffer(&self) -> Option<u64> {
