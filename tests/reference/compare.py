@@ -44,7 +44,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("family")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--bin", default="target/release/ggdit")
-    parser.add_argument("--device", choices=["cpu", "cuda", "wgpu"], default="cpu", help="ggdit's; diffusers takes any GPU")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda", "wgpu"], default="cpu", help="ggdit's; diffusers takes any GPU"
+    )
     parser.add_argument("--precision", choices=["exact", "fast"], nargs="+", default=["exact"])
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--height", type=int, default=256)
