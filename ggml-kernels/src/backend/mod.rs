@@ -210,7 +210,9 @@ pub trait Backend: Clone + Send + Sync + 'static + Kernels + Operations<Self> {
         }
         self.policy().cancel.check()?;
         let bytes = parts.iter().map(|part| part.byte_len() as u64).sum();
-        let placement = self.policy().place(role, bytes);
+        let mut placement = self.policy().place(role, bytes);
+        // Such a file is `fast` without being asked, so nothing more is rounded than its makers meant.
+        placement.may_use_shorts &= parts.iter().all(|part| part.convrot_group().is_none());
         let weights = self.load_weights(parts, placement)?;
         Ok(Matrix(Arc::new(matrix::Stored {
             rows,

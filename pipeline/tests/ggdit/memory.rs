@@ -228,30 +228,34 @@ fn memory_is_flat_over_many_images() {
 
 #[test]
 fn cuda_keeps_to_its_plans_and_streaming_changes_no_pixel() {
-    check_streaming(open_cuda, 32);
+    check_streaming(open_cuda, &ModelFiles::demo());
 }
 
 #[test]
 fn wgpu_keeps_to_its_plans_and_streaming_changes_no_pixel() {
-    // At 32 pixels, the VAE in F32 would need more than the transformer.
-    check_streaming(open_wgpu, 16);
+    // The demo's VAE in F32 would need more than its transformer.
+    let folder = tempfile::tempdir().unwrap();
+    check_streaming(open_wgpu, &fixture("ernie-image", folder.path()));
 }
 
-fn check_streaming(open_gpu: impl Fn(&ModelFiles, Option<u64>) -> Option<Pipeline>, side: usize) {
-    let Some(mut roomy) = open_gpu(&ModelFiles::demo(), None) else {
+fn check_streaming(
+    open_gpu: impl Fn(&ModelFiles, Option<u64>) -> Option<Pipeline>,
+    files: &ModelFiles,
+) {
+    let Some(mut roomy) = open_gpu(files, None) else {
         return;
     };
-    let request = request("a star", side, 2);
+    let request = request("a star", 32, 2);
     let resident = generate(&mut roomy, &request);
     assert_kept_to_plan(&resident, u64::MAX);
     let decibels = psnr(
         &resident.pixels,
-        &generate(&mut open(&ModelFiles::demo(), None), &request).pixels,
+        &generate(&mut open(files, None), &request).pixels,
     );
     assert!(decibels > 35.0, "{decibels:.1} dB from the CPU");
 
     let budget = stage(&roomy.plan(&request).unwrap(), Stage::Denoise).peak_bytes - 1;
-    let mut tight = open_gpu(&ModelFiles::demo(), Some(budget)).unwrap();
+    let mut tight = open_gpu(files, Some(budget)).unwrap();
     assert!(stage(&tight.plan(&request).unwrap(), Stage::Denoise).streamed_share > 0.0);
     let streamed = generate(&mut tight, &request);
     assert_kept_to_plan(&streamed, budget);
