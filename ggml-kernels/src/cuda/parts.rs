@@ -69,8 +69,8 @@ fn packing_at(packed: &Packed, layout: PartLayout, address: Address) -> Packing 
     }
     let tables = layout.tables;
     let levels = address + layout.tables_at as u64;
-    let scale_levels = levels + 4 * tables.levels as u64;
-    let column_factors = scale_levels + 4 * tables.scale_levels as u64;
+    let scale_levels = address + layout.scale_levels_at() as u64;
+    let column_factors = address + layout.column_factors_at() as u64;
     let high_first = packed.codebook().is_some_and(|book| book.high_first);
     Packing {
         levels: if_any(tables.levels > 0, levels),

@@ -15,7 +15,7 @@ use super::upload::write_values;
 use crate::backend::matrix::Placement;
 use crate::cuda_plan::layout::{Decoding, Operand, WeightsLayout, delta_rows};
 use crate::cuda_plan::linear::weights_layout;
-use crate::gpu::layout::{ROTATION, is_rotated};
+use crate::gpu::layout::{ROTATION, stored_rotation};
 use crate::gpu::source::Source;
 use crate::gpu::threads::lock;
 use crate::{Element, Packed, Result, balance};
@@ -77,9 +77,9 @@ impl Weights {
     /// The group of the rotation that the matrix was stored with, if this decoding only copies its codes. An adapted
     /// matrix is decoded and rounded anew, as its dense merge would be.
     pub(super) fn stored_convrot(&self, decoding: Decoding) -> Option<usize> {
-        let group = Packed::shared_convrot(&self.parts)?;
+        let group = stored_rotation(&self.parts)?;
         let is_adapted = !lock(&self.state).updates.is_empty();
-        let is_copied = decoding.operand == Operand::Int8 && is_rotated(&self.parts) && !is_adapted;
+        let is_copied = decoding.operand == Operand::Int8 && !is_adapted;
         is_copied.then_some(group)
     }
 

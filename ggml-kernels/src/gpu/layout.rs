@@ -107,6 +107,14 @@ impl Tables {
 }
 
 impl PartLayout {
+    pub fn scale_levels_at(self) -> usize {
+        self.tables_at + 4 * self.tables.levels
+    }
+
+    pub fn column_factors_at(self) -> usize {
+        self.scale_levels_at() + 4 * self.tables.scale_levels
+    }
+
     pub fn of(part: &Packed) -> Self {
         let decoder = decoder_of(part);
         let format = decoder.map_or(Format::BF16, |_| part.format());
@@ -136,6 +144,11 @@ impl PartLayout {
 pub fn is_rotated(parts: &[Packed]) -> bool {
     let is_rotated = |part: &Packed| part.convrot_group().is_some() && decoder_of(part).is_some();
     parts.iter().any(is_rotated)
+}
+
+/// The group of the rotation that `parts` were stored with, if an 8-bit matmul can take their codes as they are.
+pub fn stored_rotation(parts: &[Packed]) -> Option<usize> {
+    Packed::shared_convrot(parts).filter(|_| is_rotated(parts))
 }
 
 pub fn packed_bytes(parts: &[Packed]) -> usize {

@@ -14,7 +14,7 @@ use crate::backend::filter::Window;
 use crate::backend::kernels::{Footprint, Kernels};
 use crate::backend::matrix::{Placement, Policy};
 use crate::backend::update::Update;
-use crate::gpu::layout::is_rotated;
+use crate::gpu::layout::stored_rotation;
 use crate::gpu::threads::lock;
 use crate::memory::Meter;
 use crate::{Adapter, Backend, Element, Packed, Result, SquaredLengths};
@@ -47,8 +47,7 @@ impl Wgpu {
     /// The boosts of `weights` under `updates` and then their reciprocals, unless it needs none or all are 1.
     fn find_boosts(&self, weights: &Weights, updates: &[Update]) -> Result<Option<Vec<f32>>> {
         let parts = &weights.parts;
-        let is_copied =
-            updates.is_empty() && is_rotated(parts) && Packed::shared_convrot(parts).is_some();
+        let is_copied = updates.is_empty() && stored_rotation(parts).is_some();
         if weights.boosts.is_none() || is_copied {
             return Ok(None);
         }

@@ -93,8 +93,8 @@ impl Launch {
         let PackedRows { packed, layout, .. } = run;
         let if_any = |len: usize, offset: usize| if len > 0 { offset } else { 0 };
         let tables = layout.tables;
-        let scale_levels_at = layout.tables_at + 4 * tables.levels;
-        let column_factors_at = scale_levels_at + 4 * tables.scale_levels;
+        let scale_levels_at = layout.scale_levels_at();
+        let column_factors_at = layout.column_factors_at();
         let high_first = packed.codebook().is_some_and(|book| book.high_first);
         self.buffer("part", &run.buffer)
             .number("first_row", run.rows.start)

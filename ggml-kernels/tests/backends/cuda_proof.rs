@@ -1,7 +1,6 @@
 //! The checks before a kernel's first use, their fallbacks, and the tuner.
 
 use std::fs;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ggml_kernels::{
@@ -9,16 +8,7 @@ use ggml_kernels::{
 };
 
 use crate::grid::Random;
-use crate::subject::gpu;
-
-fn only_file(folder: &Path) -> PathBuf {
-    let files: Vec<_> = fs::read_dir(folder)
-        .unwrap()
-        .map(|file| file.unwrap().path())
-        .collect();
-    assert_eq!(files.len(), 1, "{files:?}");
-    files[0].clone()
-}
+use crate::subject::{gpu, only_file};
 
 /// The kernel of a matmul that is large for four multiprocessors.
 fn gemm_kernel(gpu: &Cuda, precision: Precision) -> String {

@@ -35,6 +35,17 @@ pub fn cpus() -> Vec<Subject<Cpu>> {
         .collect()
 }
 
+/// What a GPU stored in the `folder` of its options.
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub fn only_file(folder: &std::path::Path) -> std::path::PathBuf {
+    let files: Vec<_> = std::fs::read_dir(folder)
+        .unwrap()
+        .map(|file| file.unwrap().path())
+        .collect();
+    assert_eq!(files.len(), 1, "{files:?}");
+    files[0].clone()
+}
+
 /// What was `opened`, or `None` after saying why the test is skipped.
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 fn unless_absent<B>(opened: ggml_kernels::Result<B>) -> Option<B> {

@@ -12,7 +12,7 @@ use crate::attention::{Case, FAST, attend};
 use crate::grid::{Grid, Random};
 use crate::linear::{check_matmul, gated};
 use crate::memory::Toy;
-use crate::subject::{Subject, adapter, cooperative_adapter};
+use crate::subject::{Subject, adapter, cooperative_adapter, only_file};
 
 #[test]
 fn every_tile_multiplies() {
@@ -272,12 +272,7 @@ fn every_kernel_passes_and_one_that_is_remembered_as_wrong_is_not_used() {
     }
     assert!(gemm_kernel(&Wgpu::open(0, &options).unwrap()).contains("INT8"));
 
-    let file = fs::read_dir(folder.path())
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap()
-        .path();
+    let file = only_file(folder.path());
     let blame = |line: &str| match line.starts_with("matmul in int8") {
         true => format!("{line}smoke\n"),
         false => format!("{line}\n"),
@@ -332,12 +327,7 @@ fn the_tuner_tries_every_tile_and_its_winners_apply() {
     ] {
         assert!(tried.iter().any(|it| it == setting), "{tried:?}");
     }
-    let file = fs::read_dir(folder.path())
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap()
-        .path();
+    let file = only_file(folder.path());
     assert_eq!(fs::read_to_string(&file).unwrap().trim(), winners.unwrap());
 
     let kernel = |settings| gemm_kernel(&Wgpu::open(0, &options(settings)).unwrap());

@@ -3,7 +3,7 @@
 use super::layout::{CELL, Scratch, float_bytes, slabs, whole_cells};
 use super::settings::{Operand, Settings};
 use crate::backend::kernels::{LinearWork, Workspace};
-use crate::gpu::layout::{PartLayout, is_rotated};
+use crate::gpu::layout::{PartLayout, is_rotated, stored_rotation};
 use crate::{Element, Packed};
 
 /// Up to this many tokens, weights are decoded in registers.
@@ -106,15 +106,14 @@ impl Panels {
         let count = all_units.div_ceil((fitting / unit).max(1));
         let outputs = all_units.div_ceil(count) * unit;
 
-        let is_copied =
-            operand == Operand::Int8 && is_rotated(work.parts) && work.updates.is_empty();
+        let is_copied = operand == Operand::Int8 && work.updates.is_empty();
         // A quarter of a panel, since up to three such buffers are needed beside it.
         let float_rows = settings.panel_bytes / 4 / float_bytes(cols);
         Self {
             operand,
             depth,
             outputs,
-            stored_rotation: Packed::shared_convrot(work.parts).filter(|_| is_copied),
+            stored_rotation: stored_rotation(work.parts).filter(|_| is_copied),
             float_rows: float_rows.clamp(1, outputs),
         }
     }
