@@ -139,6 +139,11 @@ impl Update {
         !self.hadamard.is_empty() || !self.kronecker.is_empty()
     }
 
+    /// Whether it changes the weights themselves, and does not only add low-rank terms.
+    pub(crate) fn amends(&self) -> bool {
+        self.scaling.is_some() || self.has_products()
+    }
+
     /// The low-rank terms as one.
     pub(crate) fn concatenated(&self) -> Result<Factors> {
         let rank = self.rank();

@@ -144,6 +144,11 @@ impl Adapters {
         !self.hadamard.is_empty() || !self.kronecker.is_empty()
     }
 
+    /// Whether [`Self::amend`] changes anything.
+    pub fn amends(&self) -> bool {
+        self.scaling.is_some() || self.has_products()
+    }
+
     /// The floats that [`Self::load`] takes for one update.
     pub fn len(update: &Update, cols: usize) -> usize {
         let hadamard = update.hadamard.iter().flatten();

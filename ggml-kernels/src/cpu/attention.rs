@@ -397,7 +397,7 @@ impl State<'_> {
             });
             let tile = &mut Tile {
                 inputs,
-                upcoming: &[Upcoming::of(&[]); ROWS],
+                upcoming: &[Upcoming::NOTHING; ROWS],
                 panel: scratch.scores,
                 cols: queries.len(),
                 sums: &mut scratch.sums[at + channel * self.panel..],

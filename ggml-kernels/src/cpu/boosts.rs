@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use super::gemm::WeightRows;
+use super::lanes::Coded;
 use super::math::{combine, length};
 use super::simd::{Isa, dispatch};
 use super::sync::lock;
@@ -79,6 +80,13 @@ impl WeightRows for Boosted<'_> {
         if let Some(boosts) = self.boosts {
             let boosts = &boosts[start..];
             dispatch!(self.isa, _ => combine(out, boosts, |weight, boost| weight * boost));
+        }
+    }
+
+    fn coded(&self, first: usize, span: Range<usize>) -> Option<Coded<'_>> {
+        match self.boosts {
+            Some(_) => None,
+            None => self.weights.coded(first, span),
         }
     }
 

@@ -1,10 +1,11 @@
-//! The formats whose values are `scale · code + min` in groups of 32, read as vectors of codes, one
-//! to a byte.
+//! The formats whose values are `scale · code + min`, read as vectors of codes, one to a byte.
+
+use std::ops::Range;
 
 use bytemuck::Pod;
 
 use super::simd::Simd;
-use crate::format::k_quant::WithMins;
+use crate::format::k_quant::{Place, Q2_K, Q3_K, Q6_K, WithMins};
 use crate::format::legacy::{Legacy, Q8_0};
 
 /// The values that are read together: one block of a K-quant, or eight of the other formats.
@@ -24,19 +25,37 @@ pub struct Factors<S: Simd> {
 }
 
 /// A superblock of some format, to be read with vectors of at most a group's bytes.
-pub trait Superblock: Pod {
+pub trait Codes: Pod {
+    /// Zero, unless the codes are signed bytes.
+    const LOWEST: i8 = 0;
+
+    /// The codes of `group`, from its value number `at`.
+    fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats;
+}
+
+/// One with a scale and a minimum for each group.
+pub trait Superblock: Codes {
     /// Collects the scattered bits of the groups' scales and minimums.
     fn gather(&self, gathered: &mut Gathered);
     /// Of the groups from `first` on.
     fn factors<S: Simd>(&self, simd: S, gathered: &Gathered, first: usize) -> Factors<S>;
-    /// The codes of `group`, from its value number `at`.
-    fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats;
 }
 
 /// `bytes & mask`, for each byte.
 #[inline(always)]
 fn masked_bytes<S: Simd>(simd: S, bytes: S::Floats, mask: u8) -> S::Floats {
     simd.and(bytes, simd.splat(f32::from_ne_bytes([mask; 4])))
+}
+
+/// What lies at `place`, moved to these `bits` of each byte.
+#[inline(always)]
+fn field<S: Simd>(simd: S, bytes: &[u8], place: Place, bits: Range<usize>) -> S::Floats {
+    let bytes = simd.load_bytes(&bytes[place.at..]);
+    let moved = match place.shift.checked_sub(bits.start) {
+        Some(down) => simd.shift_right(bytes, down),
+        None => simd.shift_left(bytes, bits.start - place.shift),
+    };
+    masked_bytes(simd, moved, (1 << bits.end) - (1 << bits.start))
 }
 
 impl<FifthBits: Pod> Superblock for WithMins<FifthBits> {
@@ -56,23 +75,54 @@ impl<FifthBits: Pod> Superblock for WithMins<FifthBits> {
             mins: simd.mul(mins, min_unit),
         }
     }
+}
 
+impl<FifthBits: Pod> Codes for WithMins<FifthBits> {
     #[inline(always)]
     fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats {
-        let place = Self::nibble_place(group);
-        let nibbles = simd.load_bytes(&self.nibbles[place.at + at..]);
-        let low = masked_bytes(simd, simd.shift_right(nibbles, place.shift), 15);
+        let low = field(simd, &self.nibbles[at..], Self::nibble_place(group), 0..4);
         if !Self::HAS_FIFTH_BIT {
             return low;
         }
         let place = Self::fifth_bit_place(group);
-        let bits = simd.load_bytes(&self.fifth_bits()[place.at + at..]);
-        let fifth = if place.shift < 4 {
-            simd.shift_left(bits, 4 - place.shift)
-        } else {
-            simd.shift_right(bits, place.shift - 4)
-        };
-        simd.xor(low, masked_bytes(simd, fifth, 16))
+        simd.xor(low, field(simd, &self.fifth_bits()[at..], place, 4..5))
+    }
+}
+
+// These three have two scales for each group. The bytes of its halves lie side by side.
+
+impl Codes for Q2_K {
+    #[inline(always)]
+    fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats {
+        field(simd, &self.codes[at..], Place::of_two_bits(2 * group), 0..2)
+    }
+}
+
+impl Codes for Q3_K {
+    #[inline(always)]
+    fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats {
+        let low = field(
+            simd,
+            &self.low_bits[at..],
+            Place::of_two_bits(2 * group),
+            0..2,
+        );
+        let place = Self::third_bit_place(2 * group);
+        simd.xor(low, field(simd, &self.third_bits[at..], place, 2..3))
+    }
+}
+
+impl Codes for Q6_K {
+    #[inline(always)]
+    fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats {
+        let low = field(
+            simd,
+            &self.nibbles[at..],
+            Self::nibble_place(2 * group),
+            0..4,
+        );
+        let place = Place::of_two_bits(2 * group);
+        simd.xor(low, field(simd, &self.high_bits[at..], place, 4..6))
     }
 }
 
@@ -98,7 +148,9 @@ impl<Min: Pod, FifthBits: Pod> Superblock for [Legacy<Min, FifthBits>; GROUPS] {
         };
         Factors { scales, mins }
     }
+}
 
+impl<Min: Pod, FifthBits: Pod> Codes for [Legacy<Min, FifthBits>; GROUPS] {
     #[inline(always)]
     fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats {
         // A lane has four codes.
@@ -142,6 +194,10 @@ impl Superblock for [Q8_0; GROUPS] {
         let mins = simd.mul(scales, simd.splat(-f32::from(Q8_OFFSET)));
         Factors { scales, mins }
     }
+}
+
+impl Codes for [Q8_0; GROUPS] {
+    const LOWEST: i8 = i8::MIN.wrapping_add_unsigned(Q8_OFFSET);
 
     #[inline(always)]
     fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats {

@@ -4,11 +4,12 @@
 use std::ops::Range;
 
 use super::gemm::WeightRows;
+use super::lanes::Coded;
 use super::math::{activate, combine};
 use super::rows::{SharedRows, Store};
-use super::simd::{Isa, Upcoming, dispatch};
+use super::simd::{Isa, LINE, Upcoming, dispatch};
 use super::weights::Adapted;
-use crate::{Activation, Precision};
+use crate::{Activation, Format, Precision};
 
 /// The rows of the matrix that make a block's columns: `wanted`, then perhaps the same rows of the
 /// second half. A gated layer needs both halves, and so does Strassen's method.
@@ -37,6 +38,11 @@ impl Columns<'_> {
         }
     }
 
+    /// The format of column `col`, and the bytes of its `values`.
+    pub fn stored(&self, col: usize, values: Range<usize>) -> (Format, &[u8]) {
+        self.matrix.stored(self.matrix_row(col), values)
+    }
+
     /// The matrix's rows in the block's first `half` or its second.
     pub fn matrix_rows(&self, half: usize) -> Range<usize> {
         let first = self.matrix_row(half * self.wanted.len());
@@ -48,6 +54,14 @@ impl WeightRows for Columns<'_> {
     fn decode(&self, col: usize, start: usize, out: &mut [f32]) {
         self.matrix
             .decode(self.isa, self.matrix_row(col), start, out);
+    }
+
+    fn coded(&self, first: usize, span: Range<usize>) -> Option<Coded<'_>> {
+        // Which rows share a line would otherwise depend on the blocks, and so on the threads.
+        match self.second_half {
+            Some(row) if !row.is_multiple_of(LINE) => None,
+            _ => self.matrix.coded(self.matrix_row(first), span),
+        }
     }
 
     fn dot(&self, col: usize, input: &[f32]) -> Option<f32> {

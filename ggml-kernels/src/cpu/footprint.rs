@@ -2,6 +2,7 @@
 
 use super::adapters::Adapters;
 use super::buffer::bytes;
+use super::remainder::KQuants;
 use super::simd::{InstructionSet, Isa};
 use super::weights::decode_quickly;
 use super::workers::{Machine, Needs};
@@ -60,6 +61,8 @@ impl Footprint for Machine {
                         work.parts,
                         work.updates.iter().any(Update::has_products),
                     ),
+                    k_quants: KQuants::of(work.parts)
+                        .filter(|_| !work.updates.iter().any(Update::amends)),
                     rank: work.updates.iter().map(Update::rank).sum(),
                     normed: work.normed,
                 };

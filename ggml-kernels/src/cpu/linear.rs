@@ -7,11 +7,12 @@ use super::adapters::Adapters;
 use super::boosts::Boosted;
 use super::columns::{Columns, Epilogue};
 use super::device::Cpu;
-use super::gemm::{Block, Blocking, FEW_ROWS, Finish, WeightRows};
+use super::gemm::{Block, Blocking, FEW_ROWS, Finish, Line, WeightRows};
 use super::math::combine;
 use super::matvec;
 use super::norm::RowNorm;
 use super::quantize::{SHORTEST_SPAN, quantize_for_convrot, quantize_inputs, quantized_len};
+use super::remainder::{KQuants, Remainder};
 use super::rows::{Rows, RowsMut, SharedRows, Store};
 use super::shorts;
 use super::simd::{IntRange, Isa, LINE, dispatch};
@@ -36,6 +37,8 @@ pub struct Shape {
     pub may_use_shorts: bool,
     /// See [`decode_quickly`](super::weights::decode_quickly).
     pub decodes_quickly: bool,
+    /// If the matrix is made of them, and no adapter changes its decoded rows.
+    pub k_quants: Option<KQuants>,
     /// Of all low-rank adapters together.
     pub rank: usize,
     pub normed: bool,
@@ -78,6 +81,24 @@ struct Call<'a> {
     epilogue: Epilogue<'a>,
 }
 
+impl Call<'_> {
+    /// These `tokens` of the prepared input.
+    fn chunk(&self, tokens: &Range<usize>) -> Rows<'_> {
+        Rows {
+            count: tokens.len(),
+            ..self.x.skip(tokens.start, 0)
+        }
+    }
+
+    /// Calls a block's `last_matmul` with what writes its results, from token `first` on.
+    fn finishing(&self, first: usize, columns: &Columns<'_>, last_matmul: impl FnOnce(Finish<'_>)) {
+        last_matmul(Finish {
+            write: &|row, sums| self.epilogue.write(columns, first + row, sums),
+            destination: &|row, half| self.epilogue.destination(columns, first + row, half),
+        });
+    }
+}
+
 /// How a linear layer of some shape is computed.
 pub struct Plan {
     isa: Isa,
@@ -88,6 +109,8 @@ pub struct Plan {
     down: Blocking,
     /// Takes the place of `main` in a large matmul of floats.
     strassen: Option<Strassen>,
+    /// Takes the place of both, unless the matrix turns out to have boosts.
+    remainder: Option<Remainder>,
 }
 
 impl Plan {
@@ -121,7 +144,14 @@ impl Plan {
             }
             _ => None,
         };
+        let remainder = match (input, shape.k_quants) {
+            (Input::Unchanged | Input::Normalized, Some(weights)) => {
+                Remainder::new(machine, weights, tokens, inputs, shape.outputs)
+            }
+            _ => None,
+        };
         Self {
+            remainder,
             isa: machine.isa,
             shape,
             input,
@@ -139,12 +169,17 @@ impl Plan {
                 matrix.stored_convrot().is_none()
             }
             Input::Shorts => true,
-            _ => self.strassen.is_some(),
+            _ => self.strassen.is_some() || self.remainder.is_some(),
         }
     }
 
-    pub fn wants_lengths(&self) -> bool {
-        self.strassen.is_some()
+    pub fn wants_lengths(&self, boosts: Option<&[f32]>) -> bool {
+        self.strassen.is_some() && self.remainder_for(boosts).is_none()
+    }
+
+    /// Stored integers cannot be boosted.
+    fn remainder_for(&self, boosts: Option<&[f32]>) -> Option<Remainder> {
+        self.remainder.filter(|_| boosts.is_none())
     }
 
     pub fn needs(&self) -> Needs {
@@ -161,6 +196,9 @@ impl Plan {
                 shared: 0,
             },
         };
+        let main = self
+            .remainder
+            .map_or(main, |remainder| main.max(remainder.needs()));
         let for_a_block = main.private.max(self.down.scratch());
         let for_a_row = inputs.max(rank);
         let prepared = (tokens * self.prepared_cols()).next_multiple_of(LINE);
@@ -193,30 +231,44 @@ impl Plan {
                 out: SharedRows::new(out.view.into()),
             },
         };
-        match self.strassen {
-            Some(strassen) => self.run_by_quarters(strassen, workers, shared, &call),
-            None => self.run_by_blocks(workers, &call),
+        match (self.remainder_for(layer.boosts), self.strassen) {
+            (Some(remainder), _) => self.run_in_integers(remainder, workers, shared, &call),
+            (None, Some(strassen)) => self.run_by_quarters(strassen, workers, shared, &call),
+            (None, None) => self.run_by_blocks(workers, &call),
         }
     }
 
     fn run_by_blocks(&self, workers: &mut Workers<'_>, call: &Call<'_>) {
         let layer = call.layer;
         workers.run(self.main.blocks(), |(rows, cols), scratch| {
-            // A gated block takes half of its columns from each half of the matrix.
-            let columns = match layer.fused.gated {
-                true => self.columns_of_both_halves(layer, cols.start / 2..cols.end / 2),
-                false => self.columns(layer, cols),
-            };
+            let columns = self.columns_of_block(layer, cols);
             let mut block = self.start_block(self.main, call, &rows, &columns, scratch);
-            let finish = Finish {
-                write: &|row, sums| call.epilogue.write(&columns, rows.start + row, sums),
-                destination: &|row, half| {
-                    call.epilogue.destination(&columns, rows.start + row, half)
-                },
-            };
             let x = call.x.skip(rows.start, 0);
-            self.add_input_matmul(&mut block, x, &columns, layer.boosts, finish);
+            call.finishing(rows.start, &columns, |finish| {
+                self.add_input_matmul(&mut block, x, &columns, layer.boosts, finish)
+            });
         });
+    }
+
+    fn run_in_integers(
+        &self,
+        remainder: Remainder,
+        workers: &mut Workers<'_>,
+        shared: &mut [f32],
+        call: &Call<'_>,
+    ) {
+        for (tokens, blocking) in remainder.chunks() {
+            let split = remainder.split_inputs(workers, call.chunk(&tokens), shared);
+            workers.run(blocking.blocks(), |(in_chunk, cols), scratch| {
+                let rows = tokens.start + in_chunk.start..tokens.start + in_chunk.end;
+                let columns = self.columns_of_block(call.layer, cols);
+                let mut block = self.start_block(blocking, call, &rows, &columns, scratch);
+                let x = split.skip(in_chunk.start, 0);
+                call.finishing(rows.start, &columns, |finish| {
+                    remainder.add_matmul(&mut block, x, &columns, finish)
+                });
+            });
+        }
     }
 
     fn run_by_quarters(
@@ -229,11 +281,7 @@ impl Plan {
         let layer = call.layer;
         let stop = workers.stop;
         for (tokens, quarter) in strassen.chunks() {
-            let chunk = Rows {
-                count: tokens.len(),
-                ..call.x.skip(tokens.start, 0)
-            };
-            let paired = strassen.pair_inputs(workers, chunk, layer.boosts, shared);
+            let paired = strassen.pair_inputs(workers, call.chunk(&tokens), layer.boosts, shared);
             workers.run(quarter.blocks(), |(pairs, cols), mut scratch| {
                 let rows =
                     tokens.start + 2 * pairs.start..tokens.end.min(tokens.start + 2 * pairs.end);
@@ -255,13 +303,9 @@ impl Plan {
                     weights: &self.boosted(&columns, layer.boosts),
                     lengths: [0, 1].map(|half| &layer.lengths[columns.matrix_rows(half)]),
                 };
-                let finish = Finish {
-                    write: &|row, sums| call.epilogue.write(&columns, rows.start + row, sums),
-                    destination: &|row, half| {
-                        call.epilogue.destination(&columns, rows.start + row, half)
-                    },
-                };
-                strassen.add_matmul(block, quarter, &operands, scratch, finish, stop);
+                call.finishing(rows.start, &columns, |finish| {
+                    strassen.add_matmul(block, quarter, &operands, scratch, finish, stop)
+                });
             });
         }
     }
@@ -451,7 +495,10 @@ impl Plan {
         let finish = Some(finish);
         match self.input {
             Input::Quantized(range) => block.add_int_matmul(range, depth, x, &boosted, finish),
-            Input::Shorts => block.add_short_matmul(depth, x, &boosted, finish),
+            Input::Shorts => {
+                let fill = |line: Line<'_>, span| line.round_to_shorts(&boosted, span);
+                block.add_short_matmul(depth, shorts::SPAN, x, &fill, finish)
+            }
             _ => block.add_matmul(depth, &|row| x.row(row), weights, finish),
         }
     }
@@ -472,6 +519,14 @@ impl Plan {
             has_stored_codes: layer.matrix.stored_convrot().is_some(),
             wanted,
             second_half: None,
+        }
+    }
+
+    /// A gated block takes half of its columns from each half of the matrix.
+    fn columns_of_block<'a>(&self, layer: Layer<'a>, cols: Range<usize>) -> Columns<'a> {
+        match layer.fused.gated {
+            true => self.columns_of_both_halves(layer, cols.start / 2..cols.end / 2),
+            false => self.columns(layer, cols),
         }
     }
 

@@ -132,6 +132,18 @@ pub fn length(isa: Isa, values: &[f32]) -> f32 {
     squared.sqrt() as f32
 }
 
+/// The greatest magnitude among `values`, or NaN if there is one.
+pub fn absmax(isa: Isa, values: &[f32]) -> f32 {
+    dispatch!(isa, _ => {
+        // Magnitudes order as their bits do, with NaN on top.
+        let mut bits = 0;
+        for value in values {
+            bits = value.abs().to_bits().max(bits);
+        }
+        f32::from_bits(bits)
+    })
+}
+
 /// Kept out of line: when it sees the lanes being added to each other, the compiler scatters the
 /// loop above.
 #[inline(never)]

@@ -17,6 +17,7 @@ mod conv;
 mod device;
 mod footprint;
 mod gemm;
+mod lanes;
 mod layout;
 mod linear;
 mod math;
@@ -27,6 +28,7 @@ mod operations;
 #[cfg(target_arch = "aarch64")]
 mod pair_tile;
 mod quantize;
+mod remainder;
 mod rows;
 mod shorts;
 mod simd;

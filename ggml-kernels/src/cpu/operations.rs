@@ -6,6 +6,7 @@ use super::adapters::Adapters;
 use super::buffer::Buffer;
 use super::device::Cpu;
 use super::math::{activate, combine};
+use super::remainder::KQuants;
 use super::rows::{Rows, RowsMut, Store};
 use super::simd::dispatch;
 use super::views::vector;
@@ -168,17 +169,20 @@ impl Operations<Self> for Cpu {
                 &adapted.parts,
                 adapted.adapters.iter().any(Adapters::has_products),
             ),
+            k_quants: KQuants::of(&adapted.parts)
+                .filter(|_| !adapted.adapters.iter().any(Adapters::amends)),
             rank: adapted.rank(),
             normed: fused.norm.is_some(),
         };
         let plan = linear::Plan::new(self.machine, shape);
+        let boosts = match plan.wants_boosts(&adapted) {
+            true => self.boosts_of(&adapted)?,
+            false => None,
+        };
         let layer = linear::Layer {
             matrix: &adapted,
-            boosts: match plan.wants_boosts(&adapted) {
-                true => self.boosts_of(&adapted)?,
-                false => None,
-            },
-            lengths: match plan.wants_lengths() {
+            boosts,
+            lengths: match plan.wants_lengths(boosts) {
                 true => self.lengths_of(&adapted)?,
                 false => &[],
             },

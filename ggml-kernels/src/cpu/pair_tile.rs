@@ -70,16 +70,17 @@ pub fn multiply(i8mm: I8mm, int_tile: IntTile<'_, '_>) {
     i8mm.sum_products(&tile.inputs, tile.upcoming, tile.panel, &mut sums);
 
     let col_scales = &int_tile.col_scales[..LINE];
-    for (row, &row_scale) in int_tile.row_scales[..ROWS].iter().enumerate() {
-        let out = &mut tile.sums[row * tile.stride..][..LINE];
-        for (vector, &[left, right]) in sums[row / 2].as_chunks().0.iter().enumerate() {
-            let col = LANES * vector;
-            let [upper, lower] = simd.interleave_halves(left, right);
-            let ints = if row % 2 == 0 { upper } else { lower };
-            let scale = simd.mul(simd.splat(row_scale), simd.load(&col_scales[col..]));
-            let new = simd.mul(simd.convert_ints(ints), scale);
-            let merged = int_tile.merge.apply(simd, col, simd.load(&out[col..]), new);
-            simd.store(merged, &mut out[col..]);
-        }
-    }
+    let row_scales = &int_tile.row_scales[..ROWS];
+    let finished = |row: usize, vector: usize| {
+        let pairs = &sums[row / 2];
+        let ints = simd.interleave_halves(pairs[2 * vector], pairs[2 * vector + 1])[row % 2];
+        let scale = simd.mul(
+            simd.splat(row_scales[row]),
+            simd.load(&col_scales[LANES * vector..]),
+        );
+        simd.mul(simd.convert_ints(ints), scale)
+    };
+    int_tile
+        .merge
+        .apply::<_, { LINE / LANES }>(simd, tile.sums, tile.stride, finished);
 }

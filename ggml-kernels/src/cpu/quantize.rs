@@ -12,7 +12,7 @@
 use std::hint::black_box;
 use std::ops::Range;
 
-use super::math::ROUNDER;
+use super::math::{ROUNDER, absmax};
 use super::simd::{IntRange, Isa, LINE, Simd, dispatch};
 use crate::packed::convrot;
 
@@ -97,14 +97,8 @@ pub fn quantize_for_convrot(
     dispatch!(isa, _ => convrot::rotate(values, group));
     let range = range.beside_whole_bytes();
     quantize_spans(isa, range, values, out, |signed, values, codes| {
-        dispatch!(isa, _ => {
-            // Magnitudes order as their bits do, with NaN on top.
-            let mut absmax = 0;
-            for value in &*values {
-                absmax = value.abs().to_bits().max(absmax);
-            }
-            round(signed, f32::from_bits(absmax), values, codes)
-        })
+        let absmax = absmax(isa, values);
+        dispatch!(isa, _ => round(signed, absmax, values, codes))
     });
 }
 

@@ -6,28 +6,56 @@
 //! Each value of the first half is paired with its counterpart in the second, which takes
 //! no shuffles.
 
+use std::ops::Range;
+
+use super::lanes::{self, Lanes};
 use super::math::{ROUNDER, sum_pairs};
-use super::simd::{Isa, LINE, dispatch};
+use super::simd::{Isa, LINE, Simd, dispatch};
 
 /// A shorter vector counts as zero, since its squares underflow.
 const LEAST_LENGTH: f32 = 1e-15;
 
 /// The length of both operands of a dot product. Each value then fits 16 bits, and the result 32.
 pub const FULL_LENGTH: f32 = 32_000.0;
-/// A linear layer's rows have one scale for this many values.
+/// A linear layer's rows are cut into spans of this many values.
 pub const SPAN: usize = 1024;
+/// The most scales that a span has.
+pub const MOST_SCALES: usize = 4;
+/// A row of inputs holds each span as a line with its scales, and then its codes.
+const SPAN_FLOATS: usize = LINE + SPAN / 2;
 
-/// The floats that hold a row of `cols` inputs: its codes, two to a float, then each span's scale.
-pub fn rounded_len(cols: usize) -> usize {
-    (cols / 2 + cols.div_ceil(SPAN)).next_multiple_of(LINE)
+/// One span of a row of inputs.
+pub struct Span<Scales, Codes> {
+    pub scales: Scales,
+    /// Two to a float.
+    pub codes: Codes,
 }
 
-/// Rounds an even number of `values` into [`rounded_len`] floats.
+/// The floats that hold a row of `cols` inputs, which are a multiple of two lines.
+pub fn rounded_len(cols: usize) -> usize {
+    cols.div_ceil(SPAN) * LINE + cols / 2
+}
+
+/// The span with these `values` in a `row` of inputs.
+#[inline(always)]
+pub fn span<'a>(row: &'a [f32], values: &Range<usize>) -> Span<&'a [f32; LINE], &'a [f32]> {
+    let own = &row[values.start / SPAN * SPAN_FLOATS..][..LINE + values.len() / 2];
+    let (scales, codes) = own.split_first_chunk().expect("a span has its scales");
+    Span { scales, codes }
+}
+
+/// The spans of a `row` of [`rounded_len`] floats, to be written.
+pub fn spans_mut(row: &mut [f32]) -> impl Iterator<Item = Span<&mut [f32], &mut [f32]>> {
+    row.chunks_mut(SPAN_FLOATS).map(|span| {
+        let (scales, codes) = span.split_at_mut(LINE);
+        Span { scales, codes }
+    })
+}
+
+/// Rounds `values` into [`rounded_len`] floats, with one scale for each span.
 pub fn round_inputs(isa: Isa, values: &[f32], out: &mut [f32]) {
-    let (codes, scales) = out.split_at_mut(values.len() / 2);
-    let spans = values.chunks(SPAN).zip(codes.chunks_mut(SPAN / 2));
-    for ((values, codes), scale) in spans.zip(scales) {
-        *scale = round_span(isa, values, codes);
+    for (values, span) in values.chunks(SPAN).zip(spans_mut(out)) {
+        span.scales[0] = round_span(isa, values, span.codes);
     }
 }
 
@@ -41,6 +69,41 @@ pub fn round_span(isa: Isa, values: &[f32], codes: &mut [f32]) -> f32 {
         }
         scale
     })
+}
+
+/// As [`round_span`], for all values of a line of rows, whose codes go into `panel`.
+pub fn round_line(isa: Isa, lanes: &Lanes<'_>, panel: &mut [f32], scales: &mut [f32]) {
+    let mut factors = dispatch!(isa, simd => lanes.squared_lengths(simd));
+    for (factor, scale) in factors.iter_mut().zip(scales) {
+        (*factor, *scale) = scaling(FULL_LENGTH, factor.sqrt());
+    }
+    round_lanes(isa, lanes, 0..lanes.len(), &factors, panel);
+}
+
+/// Multiplies these `values` of each of a line of rows by its factor, and rounds them into `panel`.
+pub fn round_lanes(
+    isa: Isa,
+    lanes: &Lanes<'_>,
+    values: Range<usize>,
+    factors: &[f32; LINE],
+    panel: &mut [f32],
+) {
+    let half = values.len() / 2;
+    let halves = [lanes.from(values.start), lanes.from(values.start + half)];
+    dispatch!(isa, simd => {
+        let rounder = simd.splat(ROUNDER);
+        lanes::join(simd, halves, half, panel, #[inline(always)] |lane, [low, high]| {
+            let factor = simd.load(&factors[lane..]);
+            pair(simd, simd.mul_add(low, factor, rounder), simd.mul_add(high, factor, rounder))
+        });
+    });
+}
+
+/// The low halves of `low` and `high`, side by side.
+#[inline(always)]
+pub fn pair<S: Simd>(simd: S, low: S::Floats, high: S::Floats) -> S::Floats {
+    let low_half = simd.splat(f32::from_bits(0xffff));
+    simd.xor(simd.and(low, low_half), simd.shift_left(high, 16))
 }
 
 /// Rounds the first `len` values of each of `rows`, which are `stride` apart, into their own first
@@ -69,7 +132,11 @@ pub fn round_rows(
 /// What gives `values` this `length`, and what undoes that.
 #[inline(always)]
 fn factor_and_scale(length: f32, values: &[f32]) -> (f32, f32) {
-    let own_length = sum_pairs(values, values, |a, b| a * b).sqrt();
+    scaling(length, sum_pairs(values, values, |a, b| a * b).sqrt())
+}
+
+#[inline(always)]
+fn scaling(length: f32, own_length: f32) -> (f32, f32) {
     let factor = if own_length > LEAST_LENGTH {
         length / own_length
     } else {

@@ -1,6 +1,7 @@
 //! One step of the online softmax, down the columns of a panel of scores. Scores are powers of two.
 
 use super::math::{ROUNDER, exp2_vector};
+use super::shorts;
 use super::simd::{Isa, Simd, dispatch};
 
 /// The integer weight of a block's highest score.
@@ -85,7 +86,6 @@ fn weigh_shorts<S: Simd>(
     let scores = &mut scores[..count.next_multiple_of(2) * S::PANEL];
     scores[count * S::PANEL..].fill(f32::NEG_INFINITY);
     let rounder = simd.splat(ROUNDER);
-    let low_half = simd.splat(f32::from_bits(0xffff));
     for col in (0..columns.fading.len()).step_by(S::LANES) {
         let block_max = highest(simd, scores, col);
         let mut added = simd.splat(0.0);
@@ -100,7 +100,7 @@ fn weigh_shorts<S: Simd>(
                 *score = simd.mul_add(weight, simd.splat(MAX_WEIGHT), rounder);
             }
             let [first, second] = pair;
-            let shorts = simd.xor(simd.and(first, low_half), simd.shift_left(second, 16));
+            let shorts = shorts::pair(simd, first, second);
             simd.store(shorts, &mut low[col..]);
             // The rounded weights are counted, so that those that are used sum to one.
             let rounded = simd.add(simd.sub(first, rounder), simd.sub(second, rounder));

@@ -9,13 +9,15 @@
 //! length one. See Ballard and others, "Improving the Numerical Stability of Fast Matrix
 //! Multiplication".
 
+use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::gemm::{Block, Blocking, Finish, STEP, WeightRows};
+use super::gemm::{Block, Blocking, Finish, Line, STEP, WeightRows};
+use super::lanes::{self, Lanes};
 use super::math::{combine, length};
 use super::rows::{Rows, RowsMut};
-use super::simd::{Isa, LINE, Upcoming, dispatch};
+use super::simd::{Isa, LINE, Simd, Upcoming, dispatch};
 use super::tile::ROWS;
 use super::workers::{Machine, Needs, Stop, Workers, carve};
 
@@ -252,7 +254,10 @@ impl Strassen {
                 return;
             }
             let inputs = |pair| &operands.pairs.row(pair)[index * self.half..];
-            let weights = |col, start, out: &mut [f32]| task.add_weights(product, col, start, out);
+            let weights = SummedWeights {
+                task: &task,
+                terms: product.weights,
+            };
             let spread = Finish {
                 write: &|pair, results| task.spread(index, pair, results),
                 destination: &|pair, piece| task.destination(index, pair, piece),
@@ -278,26 +283,6 @@ struct Task<'a, 'b> {
 }
 
 impl Task<'_, '_> {
-    /// The values from `start` on, in column `col` of the sum of weights that `product` takes.
-    fn add_weights(&self, product: &Product, col: usize, start: usize, out: &mut [f32]) {
-        let Operands {
-            weights, lengths, ..
-        } = self.operands;
-        // Returns the factor that the values still need.
-        let decode = |term: Term, out: &mut [f32]| {
-            let row = term.row * self.width + col;
-            weights.decode(row, term.half * self.half + start, out);
-            term.sign * inverse(lengths[term.row][col])
-        };
-        let spare = &mut self.spare.borrow_mut()[..out.len()];
-        let first = decode(product.weights[0], out);
-        let second = product.weights.get(1).map(|&term| decode(term, spare));
-        dispatch!(self.isa, _ => match second {
-            Some(second) => combine(out, spare, |a, b| a * first + b * second),
-            None => out.iter_mut().for_each(|a| *a *= first),
-        });
-    }
-
     /// Adds the `results` of product number `index` to the rows of a `pair`, at their true scale.
     fn spread(&self, index: usize, pair: usize, results: &[f32]) {
         let mut block = self.block.borrow_mut();
@@ -329,6 +314,87 @@ impl Task<'_, '_> {
         let term = PRODUCTS[index].sums.get(piece)?;
         let sums = &block.sums(2 * pair + term.row)[term.half * self.width..];
         Some(Upcoming::of(&sums[..self.width]))
+    }
+}
+
+/// The sum of quarters of the weights that one product takes.
+struct SummedWeights<'a, 'b> {
+    task: &'a Task<'a, 'b>,
+    terms: &'static [Term],
+}
+
+impl SummedWeights<'_, '_> {
+    /// Where `term` has its share of column `col` from `start` on: a row of the weights, and a place in it.
+    fn locate(&self, term: Term, col: usize, start: usize) -> (usize, usize) {
+        (
+            term.row * self.task.width + col,
+            term.half * self.task.half + start,
+        )
+    }
+
+    /// What that share is multiplied by.
+    fn factor(&self, term: Term, col: usize) -> f32 {
+        term.sign * inverse(self.task.operands.lengths[term.row][col])
+    }
+}
+
+impl WeightRows for SummedWeights<'_, '_> {
+    fn decode(&self, col: usize, start: usize, out: &mut [f32]) {
+        let decode = |term: Term, out: &mut [f32]| {
+            let (row, start) = self.locate(term, col, start);
+            self.task.operands.weights.decode(row, start, out);
+            self.factor(term, col)
+        };
+        let spare = &mut self.task.spare.borrow_mut()[..out.len()];
+        let first = decode(self.terms[0], out);
+        let second = self.terms.get(1).map(|&term| decode(term, spare));
+        dispatch!(self.task.isa, _ => match second {
+            Some(second) => combine(out, spare, |a, b| a * first + b * second),
+            None => out.iter_mut().for_each(|a| *a *= first),
+        });
+    }
+
+    fn fill(&self, mut line: Line<'_>, span: Range<usize>) {
+        let coded = |term| {
+            let (row, start) = self.locate(term, line.cols.start, span.start);
+            let weights = self.task.operands.weights;
+            line.is_whole()
+                .then(|| weights.coded(row, start..start + span.len()))?
+        };
+        // A lone term is its own partner, and is not decoded twice.
+        let first = self.terms[0];
+        let second = self.terms[self.terms.len() - 1];
+        let (Some(first_codes), Some(second_codes)) = (coded(first), coded(second)) else {
+            return line.decode_rows(self, span);
+        };
+        let factors =
+            |term| from_fn::<_, LINE, _>(|lane| self.factor(term, line.cols.start + lane));
+        let [of_first, of_second] = [first, second].map(factors);
+
+        let isa = line.isa;
+        let first = Lanes::new(isa, &first_codes, &mut line.staging);
+        if self.terms.len() == 1 {
+            return dispatch!(isa, simd => lanes::join(
+                simd,
+                [first.from(0)],
+                span.len(),
+                line.panel,
+                #[inline(always)]
+                |lane, [a]| simd.mul(a, simd.load(&of_first[lane..])),
+            ));
+        }
+        let second = Lanes::new(isa, &second_codes, &mut line.staging);
+        dispatch!(isa, simd => lanes::join(
+            simd,
+            [first.from(0), second.from(0)],
+            span.len(),
+            line.panel,
+            #[inline(always)]
+            |lane, [a, b]| {
+                let a = simd.mul(a, simd.load(&of_first[lane..]));
+                simd.mul_add(b, simd.load(&of_second[lane..]), a)
+            },
+        ));
     }
 }
 

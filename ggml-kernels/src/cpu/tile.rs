@@ -46,13 +46,43 @@ pub enum Merge<'a> {
 }
 
 impl Merge<'_> {
+    /// Merges `new(row, vector)` into the first `VECTORS` of each row of a tile's `sums`.
+    ///
+    /// The four ways come down to two, and each has its own loop: a tile of attention is so short
+    /// that a choice for each vector would take a tenth of its time.
     #[inline(always)]
-    pub fn apply<S: Simd>(self, simd: S, col: usize, old: S::Floats, new: S::Floats) -> S::Floats {
+    pub fn apply<S: Simd, const VECTORS: usize>(
+        self,
+        simd: S,
+        sums: &mut [f32],
+        stride: usize,
+        new: impl Fn(usize, usize) -> S::Floats,
+    ) {
+        let mut by_column = [simd.splat(0.0); VECTORS];
         match self {
-            Self::Overwrite => new,
-            Self::Onto(biases) => simd.add(simd.load(&biases[col..]), new),
-            Self::Add => simd.add(old, new),
-            Self::Rescale(factors) => simd.mul_add(old, simd.load(&factors[col..]), new),
+            Self::Overwrite => {}
+            Self::Add => by_column = [simd.splat(1.0); VECTORS],
+            Self::Onto(values) | Self::Rescale(values) => {
+                simd.load_strided(values, S::LANES, &mut by_column)
+            }
+        }
+        let mut merged = by_column;
+        if let Self::Overwrite | Self::Onto(_) = self {
+            each_row!(row => {
+                for vector in 0..VECTORS {
+                    merged[vector] = simd.add(by_column[vector], new(row, vector));
+                }
+                simd.store_strided(&merged, &mut sums[row * stride..], S::LANES);
+            });
+        } else {
+            each_row!(row => {
+                let out = &mut sums[row * stride..];
+                simd.load_strided(out, S::LANES, &mut merged);
+                for vector in 0..VECTORS {
+                    merged[vector] = simd.mul_add(merged[vector], by_column[vector], new(row, vector));
+                }
+                simd.store_strided(&merged, out, S::LANES);
+            });
         }
     }
 }
@@ -99,12 +129,13 @@ impl Tile<'_> {
             #[inline(always)]
             |sums, weights, inputs| simd.mul_add(weights, inputs, sums),
             #[inline(always)]
-            |_, col, old, new| merge.apply(simd, col, old, new),
+            |_, _, sums| sums,
+            merge,
         );
     }
 
-    /// Each row's sums begin at its `start`, grow by `step(sums, weights, inputs)`, and are stored
-    /// as `finish(row, col, old, new)`. `fetch(quad)` is called before every four steps.
+    /// Each row's sums begin at its `start`, grow by `step(sums, weights, inputs)`, and are merged
+    /// as `finish(row, col, sums)`. `fetch(quad)` is called before every four steps.
     #[inline(always)]
     fn run<S: Simd>(
         &mut self,
@@ -112,20 +143,21 @@ impl Tile<'_> {
         start: [f32; ROWS],
         fetch: impl Fn(usize),
         step: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats,
-        finish: impl Fn(usize, usize, S::Floats, S::Floats) -> S::Floats,
+        finish: impl Fn(usize, usize, S::Floats) -> S::Floats,
+        merge: Merge<'_>,
     ) {
         // Each width is a large function, so `const` keeps a set from compiling those that it never
         // runs.
         if const { S::PANEL == LINE && S::LANES == 4 } {
-            self.run_vectors::<S, 4>(simd, start, fetch, step, finish)
+            self.run_vectors::<S, 4>(simd, start, fetch, step, finish, merge)
         } else if const { S::PANEL == LINE && S::LANES == 8 } {
-            self.run_vectors::<S, 2>(simd, start, fetch, step, finish)
+            self.run_vectors::<S, 2>(simd, start, fetch, step, finish, merge)
         } else {
             match self.cols.next_multiple_of(LINE) / S::LANES {
-                1 => self.run_vectors::<S, 1>(simd, start, fetch, step, finish),
-                2 => self.run_vectors::<S, 2>(simd, start, fetch, step, finish),
-                3 => self.run_vectors::<S, 3>(simd, start, fetch, step, finish),
-                _ => self.run_vectors::<S, 4>(simd, start, fetch, step, finish),
+                1 => self.run_vectors::<S, 1>(simd, start, fetch, step, finish, merge),
+                2 => self.run_vectors::<S, 2>(simd, start, fetch, step, finish, merge),
+                3 => self.run_vectors::<S, 3>(simd, start, fetch, step, finish, merge),
+                _ => self.run_vectors::<S, 4>(simd, start, fetch, step, finish, merge),
             }
         }
     }
@@ -141,7 +173,8 @@ impl Tile<'_> {
         start: [f32; ROWS],
         fetch: impl Fn(usize),
         step: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats,
-        finish: impl Fn(usize, usize, S::Floats, S::Floats) -> S::Floats,
+        finish: impl Fn(usize, usize, S::Floats) -> S::Floats,
+        merge: Merge<'_>,
     ) {
         let depth = self.inputs[0].len();
         let mut inputs = self.inputs;
@@ -185,14 +218,13 @@ impl Tile<'_> {
             advance!(panel[k * S::PANEL..][..S::PANEL], row => inputs[row][k]);
         }
 
-        each_row!(row => {
-            let out = &mut self.sums[row * self.stride..][..VECTORS * S::LANES];
-            for vector in 0..VECTORS {
-                let col = vector * S::LANES;
-                let result = finish(row, col, simd.load(&out[col..]), sums[row][vector]);
-                simd.store(result, &mut out[col..]);
-            }
-        });
+        merge.apply::<S, VECTORS>(
+            simd,
+            self.sums,
+            self.stride,
+            #[inline(always)]
+            |row, vector| finish(row, vector * S::LANES, sums[row][vector]),
+        );
     }
 }
 
@@ -203,18 +235,69 @@ impl IntKernel for IntTile<'_, '_> {
     fn run<S: Simd>(self, simd: S, dot: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats) {
         let row_scales = &self.row_scales[..ROWS];
         let col_scales = &self.col_scales[..S::PANEL];
-        let merge = self.merge;
         self.tile.run(
             simd,
             *self.starts,
             |_| (),
             dot,
             #[inline(always)]
-            |row, col, old, new| {
+            |row, col, sums| {
                 let scale = simd.mul(simd.splat(row_scales[row]), simd.load(&col_scales[col..]));
-                merge.apply(simd, col, old, simd.mul(simd.convert_ints(new), scale))
+                simd.mul(simd.convert_ints(sums), scale)
             },
+            self.merge,
         );
+    }
+}
+
+/// A tile of signed integers whose depth has several parts, each with its own scales.
+pub struct PartedTile<'a, 't> {
+    pub tile: &'a mut Tile<'t>,
+    /// Of all parts but the last, in floats.
+    pub part_depth: usize,
+    /// `[parts, ROWS]`.
+    pub row_scales: &'a [[f32; ROWS]],
+    /// `[parts, PANEL]`.
+    pub col_scales: &'a [f32],
+    pub merge: Merge<'a>,
+}
+
+impl IntKernel for PartedTile<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S, dot: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats) {
+        let whole = self.tile;
+        let depth = whole.inputs[0].len();
+        for (part, start) in (0..depth).step_by(self.part_depth).enumerate() {
+            let len = self.part_depth.min(depth - start);
+            let mut inputs = whole.inputs;
+            let mut upcoming = *whole.upcoming;
+            each_row!(row => {
+                inputs[row] = &inputs[row][start..][..len];
+                upcoming[row] = upcoming[row].skip(start);
+            });
+            let tile = IntTile {
+                tile: &mut Tile {
+                    inputs,
+                    upcoming: &upcoming,
+                    panel: &whole.panel[start * S::PANEL..],
+                    sums: whole.sums,
+                    ..*whole
+                },
+                starts: &[0.0; ROWS],
+                row_scales: &self.row_scales[part],
+                col_scales: &self.col_scales[part * S::PANEL..],
+                merge: if part == 0 { self.merge } else { Merge::Add },
+            };
+            tile.run(
+                simd,
+                #[inline(always)]
+                |sums, weights, inputs| dot(sums, weights, inputs),
+            );
+        }
+        // The next rows' scales lie just before them, on pages that have just been looked up.
+        each_row!(row => whole.upcoming[row].fetch(0_usize.wrapping_sub(1)));
     }
 }
 

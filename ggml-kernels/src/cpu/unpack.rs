@@ -44,7 +44,7 @@ pub fn is_common(isa: Isa, format: Format) -> bool {
 }
 
 /// Where the decoded vectors go, in order.
-trait Sink<S: Simd> {
+pub trait Sink<S: Simd> {
     /// Announces a block of `len` values, so that one bounds check serves all of its vectors.
     fn begin(&mut self, len: usize);
     fn put(&mut self, values: S::Floats);
@@ -203,13 +203,20 @@ impl SmallBlock for Q8_0 {
 /// A superblock's scales and negated minimums, one of each for a group.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Factors {
-    scales: [f32; 16],
-    mins: [f32; 16],
+pub struct Factors {
+    pub scales: [f32; 16],
+    pub mins: [f32; 16],
+}
+
+impl Factors {
+    pub const ZERO: Self = Self {
+        scales: [0.0; 16],
+        mins: [0.0; 16],
+    };
 }
 
 /// A K-quant's 256 values.
-trait Superblock: Pod {
+pub trait Superblock: Pod {
     fn find_factors<S: Simd>(&self, simd: S, factors: &mut Factors);
     fn unpack<S: Simd>(&self, simd: S, factors: &Factors, sink: &mut impl Sink<S>);
 }
@@ -223,10 +230,7 @@ fn superblocks<S: Simd, B: Superblock>(
     ahead: usize,
     sink: &mut impl Sink<S>,
 ) {
-    let mut factors = [Factors {
-        scales: [0.0; 16],
-        mins: [0.0; 16],
-    }; 4];
+    let mut factors = [Factors::ZERO; 4];
     for blocks in blocks::<B>(bytes).chunks(factors.len()) {
         for (block, factors) in blocks.iter().zip(&mut factors) {
             block.find_factors(simd, factors);

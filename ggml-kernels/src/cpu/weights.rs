@@ -4,10 +4,12 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::adapters::Adapters;
-use super::simd::{Isa, dispatch, fetch_ahead};
+use super::codes::SUPERBLOCK;
+use super::lanes::Coded;
+use super::simd::{Isa, LINE, dispatch, fetch_ahead};
 use super::sync::lock;
 use super::{matvec, unpack};
-use crate::{Packed, Precision};
+use crate::{Format, Packed, Precision};
 
 /// A matrix's handle. An operation takes the current version, so adapters can be changed while it
 /// runs.
@@ -75,6 +77,24 @@ impl Adapted {
         }
     }
 
+    /// The values `span` of the [`LINE`] rows from `first`, if their stored codes are all there is to
+    /// them.
+    pub fn coded(&self, first: usize, span: Range<usize>) -> Option<Coded<'_>> {
+        let (part, first) = self.locate(first);
+        let is_whole = first + LINE <= part.rows() && span.len().is_multiple_of(SUPERBLOCK);
+        if !is_whole || !part.is_plain() || self.adapters.iter().any(Adapters::amends) {
+            return None;
+        }
+        let row = |lane| row_bytes(part, first + lane, span.clone());
+        Coded::new(part.format(), part.row_bytes(), row)
+    }
+
+    /// The format of `row`, and the bytes of its `values`.
+    pub fn stored(&self, row: usize, values: Range<usize>) -> (Format, &[u8]) {
+        let (part, row) = self.locate(row);
+        (part.format(), row_bytes(part, row, values))
+    }
+
     /// A row of the adapters' `down` factors, which count as one matrix of [`Self::rank`] rows.
     pub fn down_row(&self, rank: usize) -> &[f32] {
         let row = self.adapters.iter().find_map(|run| run.down_row(rank));
@@ -136,6 +156,7 @@ pub fn decode_quickly(isa: Isa, parts: &[Packed], expands_products: bool) -> boo
 }
 
 /// The bytes of the values `range` of `row`.
+#[inline(always)]
 fn row_bytes(packed: &Packed, row: usize, range: Range<usize>) -> &[u8] {
     let format = packed.format();
     // A block's length is a power of two, and a shift is cheaper than a division.

@@ -38,6 +38,14 @@ pub struct Needs {
 }
 
 impl Needs {
+    /// Enough for either.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            private: self.private.max(other.private),
+            shared: self.shared.max(other.shared),
+        }
+    }
+
     /// The private scratch of all `threads` together, each on cache lines of its own.
     pub fn all_private(self, threads: usize) -> usize {
         self.private.next_multiple_of(LINE) * threads

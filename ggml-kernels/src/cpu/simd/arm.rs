@@ -58,6 +58,12 @@ impl DotProduct {
 impl Simd for Neon {
     type Floats = float32x4_t;
     const PANEL: usize = 16;
+    type Narrow = Self;
+
+    #[inline(always)]
+    fn narrow(self) -> Self {
+        self
+    }
 
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         body()

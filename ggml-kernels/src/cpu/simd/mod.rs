@@ -276,6 +276,15 @@ impl Isa {
         }
     }
 
+    /// Whether 16-bit integers are twice as fast as floats, and 8-bit ones four times.
+    pub fn has_vnni(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_, Some(_)) | Self::Avx512(_, Some(_)) => true,
+            _ => false,
+        }
+    }
+
     /// Runs `kernel` with the dot product of signed 16-bit integers. Only for a set that [has
     /// one](Self::has_short_dot).
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]

@@ -10,6 +10,12 @@ pub struct Portable;
 impl Simd for Portable {
     type Floats = [f32; 4];
     const PANEL: usize = 16;
+    type Narrow = Self;
+
+    #[inline(always)]
+    fn narrow(self) -> Self {
+        self
+    }
 
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         body()

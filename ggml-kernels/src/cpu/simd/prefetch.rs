@@ -30,11 +30,25 @@ pub struct Upcoming {
 }
 
 impl Upcoming {
+    pub const NOTHING: Self = Self {
+        address: 0,
+        floats: 0,
+    };
+
     #[inline(always)]
     pub fn of(values: &[f32]) -> Self {
         Self {
             address: values.as_ptr().addr(),
             floats: values.len(),
+        }
+    }
+
+    /// As much memory as `bytes` take, `distance` further on.
+    #[inline(always)]
+    pub fn after(bytes: &[u8], distance: usize) -> Self {
+        Self {
+            address: bytes.as_ptr().addr().wrapping_add(distance),
+            floats: bytes.len().div_ceil(size_of::<f32>()),
         }
     }
 
@@ -44,6 +58,12 @@ impl Upcoming {
             address: self.address.wrapping_add(start * size_of::<f32>()),
             floats,
         }
+    }
+
+    /// Without the first `floats`.
+    #[inline(always)]
+    pub fn skip(self, floats: usize) -> Self {
+        self.part(floats, self.floats.saturating_sub(floats))
     }
 
     /// Only for prefetching: nothing may be read through it.

@@ -16,6 +16,11 @@ pub trait Simd: Copy {
     /// The columns of a tile, a multiple of [`LINE`]: as many as leave its sums in registers.
     const PANEL: usize;
 
+    /// The same set on vectors of at most 32 bytes, which are the codes of one group.
+    type Narrow: Simd;
+
+    fn narrow(self) -> Self::Narrow;
+
     /// Runs `body`, which must be inlined, with this set's instructions enabled.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
 

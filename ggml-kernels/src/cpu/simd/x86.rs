@@ -198,6 +198,12 @@ fn dot_wide_shorts(mut ints: __m512i, weights: __m512i, inputs: __m512i) -> __m5
 impl Simd for Avx2 {
     type Floats = __m256;
     const PANEL: usize = 16;
+    type Narrow = Self;
+
+    #[inline(always)]
+    fn narrow(self) -> Self {
+        self
+    }
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
@@ -324,6 +330,13 @@ impl Simd for Avx2 {
 impl Simd for Avx512 {
     type Floats = __m512;
     const PANEL: usize = 64;
+    type Narrow = Avx2;
+
+    #[inline(always)]
+    fn narrow(self) -> Avx2 {
+        // `detect` found its features too.
+        Avx2(())
+    }
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {

@@ -1,0 +1,104 @@
+//! Taking a token apart: into its rounded values, their sums, and the remainder.
+
+use crate::cpu::codes::{GROUP, GROUPS, SUPERBLOCK};
+use crate::cpu::math::{ROUNDER, absmax, length};
+use crate::cpu::quantize::{quantize_inputs, quantized_len};
+use crate::cpu::shorts;
+use crate::cpu::simd::{IntRange, Isa, LINE, STRAIGHT_ON, Simd, dispatch, fetch_ahead, unrolled};
+
+const IN_SPAN: usize = shorts::SPAN / SUPERBLOCK;
+const _: () = assert!(IN_SPAN <= shorts::MOST_SCALES);
+
+/// How the tokens of one matmul are taken apart. The three parts lie in a row, in that order.
+#[derive(Clone, Copy)]
+pub struct Parts {
+    pub isa: Isa,
+    pub range: IntRange,
+    /// Of a token.
+    pub cols: usize,
+    /// The Euclidean length that a superblock of rounded values may have.
+    pub longest: f32,
+}
+
+impl Parts {
+    pub fn sums_at(&self) -> usize {
+        shorts::rounded_len(self.cols)
+    }
+
+    pub fn remainder_at(&self) -> usize {
+        self.sums_at() + (self.cols / GROUP).next_multiple_of(LINE)
+    }
+
+    /// The floats of all three.
+    pub fn len(&self) -> usize {
+        self.remainder_at() + quantized_len(self.cols)
+    }
+
+    /// Writes the parts of `token` to `out`, with `scratch` as long as the token.
+    pub fn write(&self, token: &[f32], out: &mut [f32], scratch: &mut [f32]) {
+        let (out, quantized) = out.split_at_mut(self.remainder_at());
+        let (rounded, sums) = out.split_at_mut(self.sums_at());
+        let remainder = &mut scratch[..self.cols];
+
+        let rounded = shorts::spans_mut(rounded)
+            .flat_map(|span| span.scales.iter_mut().zip(span.codes.as_chunks_mut().0));
+        let others = sums
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(remainder.as_chunks_mut().0);
+        let superblocks = token.as_chunks().0.iter().zip(rounded).zip(others);
+        for ((values, (scale, codes)), (sums, remainder)) in superblocks {
+            *scale = self.scale_for(values);
+            fetch_ahead(bytemuck::cast_slice(values), STRAIGHT_ON);
+            dispatch!(self.isa, simd => round(simd, values, *scale, codes, sums, remainder));
+        }
+        quantize_inputs(self.isa, self.range, remainder, quantized);
+    }
+
+    /// The least scale at which `values` fit 16 bits, and their dot products 32. A NaN among them
+    /// reaches the results through the remainder.
+    fn scale_for(&self, values: &[f32; SUPERBLOCK]) -> f32 {
+        let for_values = absmax(self.isa, values) / shorts::FULL_LENGTH;
+        let for_products = length(self.isa, values) / self.longest;
+        for_values.max(for_products)
+    }
+}
+
+/// Rounds `values` to multiples of `scale`, and writes their parts.
+#[inline(always)]
+fn round<S: Simd>(
+    simd: S,
+    values: &[f32; SUPERBLOCK],
+    scale: f32,
+    codes: &mut [f32; SUPERBLOCK / 2],
+    sums: &mut [f32; GROUPS],
+    remainder: &mut [f32; SUPERBLOCK],
+) {
+    let inverse = if scale.is_normal() {
+        scale.recip()
+    } else {
+        0.0
+    };
+    let [scale, inverse, rounder] = [simd.splat(scale), simd.splat(inverse), simd.splat(ROUNDER)];
+    let zero = simd.splat(0.0);
+    // Each value of the first half is paired with its counterpart in the second.
+    for group in 0..GROUPS / 2 {
+        let mut totals = [zero; 2];
+        for at in (group * GROUP..(group + 1) * GROUP).step_by(S::LANES) {
+            let mut rounded = [zero; 2];
+            unrolled!(half in 0 1 => {
+                let at = half * SUPERBLOCK / 2 + at;
+                let value = simd.load(&values[at..]);
+                rounded[half] = simd.mul_add(value, inverse, rounder);
+                let negated = simd.sub(rounder, rounded[half]);
+                simd.store(simd.mul_add(negated, scale, value), &mut remainder[at..]);
+                totals[half] = simd.sub(totals[half], negated);
+            });
+            simd.store(shorts::pair(simd, rounded[0], rounded[1]), &mut codes[at..]);
+        }
+        unrolled!(half in 0 1 => {
+            sums[half * GROUPS / 2 + group] = simd.total([simd.mul(totals[half], scale), zero, zero, zero]);
+        });
+    }
+}

@@ -1,0 +1,153 @@
+//! K-quants as integers, units and offsets.
+
+use std::mem::offset_of;
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use crate::cpu::codes::{GROUP, GROUPS, SUPERBLOCK, Superblock};
+use crate::cpu::columns::Columns;
+use crate::cpu::gemm::Line;
+use crate::cpu::lanes::Lanes;
+use crate::cpu::shorts;
+use crate::cpu::simd::{Isa, LINE, STRAIGHT_ON, Simd, dispatch, fetch_ahead};
+use crate::format::bytes::{blocks, bytes_at};
+use crate::format::float::F16;
+use crate::format::k_quant::{Q3_K, Q4_K, Q5_K, Q6_K, WithMins};
+use crate::{Format, Packed};
+
+/// Takes some superblocks and the centre of their codes, and writes their groups' offsets.
+type WriteOffsets = fn(Isa, &[u8], f32, &mut [f32]);
+
+/// How a format's weights become integers: `scale · (code - centre)`.
+#[derive(Clone, Copy)]
+struct Integers {
+    centre: f32,
+    /// The greatest magnitude of a group's integer scale.
+    largest_scale: f32,
+    /// Where a superblock has its unit, as an F16.
+    unit_at: usize,
+    /// `None` if they are all zero.
+    offsets: Option<WriteOffsets>,
+}
+
+impl Integers {
+    fn of(format: Format) -> Option<Self> {
+        Some(match format {
+            Format::Q3_K => Self {
+                centre: 4.0,
+                largest_scale: 32.0,
+                unit_at: offset_of!(Q3_K, unit),
+                offsets: None,
+            },
+            Format::Q4_K => Self {
+                centre: 8.0,
+                largest_scale: 63.0,
+                unit_at: offset_of!(Q4_K, scale_unit),
+                offsets: Some(write_offsets::<()>),
+            },
+            Format::Q5_K => Self {
+                centre: 16.0,
+                largest_scale: 63.0,
+                unit_at: offset_of!(Q5_K, scale_unit),
+                offsets: Some(write_offsets::<[u8; 32]>),
+            },
+            Format::Q6_K => Self {
+                centre: 32.0,
+                largest_scale: 128.0,
+                unit_at: offset_of!(Q6_K, unit),
+                offsets: None,
+            },
+            _ => return None,
+        })
+    }
+
+    /// The Euclidean length up to which a superblock of inputs cannot overflow a sum, by the
+    /// Cauchy-Schwarz inequality. Rounding adds at most half of `root` to it.
+    fn longest_input(self) -> f32 {
+        let root = SUPERBLOCK.isqrt() as f32;
+        i32::MAX as f32 / (root * self.largest_scale * self.centre) - root
+    }
+}
+
+/// What the method needs to know of a matrix.
+#[derive(Clone, Copy)]
+pub struct KQuants {
+    /// The Euclidean length that a superblock of rounded inputs may have.
+    pub(super) longest_input: f32,
+    pub(super) has_offsets: bool,
+}
+
+impl KQuants {
+    /// `None` unless all of `parts` are such, in whole lines of rows.
+    pub fn of(parts: &[Packed]) -> Option<Self> {
+        let mut all = Self {
+            longest_input: f32::INFINITY,
+            has_offsets: false,
+        };
+        for part in parts {
+            // A gated layer takes its lines from each half.
+            let is_whole = part.is_plain() && part.rows().is_multiple_of(2 * LINE);
+            let integers = Integers::of(part.format()).filter(|_| is_whole)?;
+            all.longest_input = all.longest_input.min(integers.longest_input());
+            all.has_offsets |= integers.offsets.is_some();
+        }
+        Some(all)
+    }
+}
+
+/// Fills a whole `line` with the integers of the values `span`, and with their units for scales.
+pub fn fill_with_integers(mut line: Line<'_>, columns: &Columns<'_>, span: Range<usize>) {
+    let isa = line.isa;
+    let width = isa.panel();
+    let coded = line.coded(columns, span).expect("`KQuants` are coded");
+    let integers = Integers::of(coded.format).expect("`KQuants` are integers");
+    let mut lanes = Lanes::new(isa, &coded, &mut line.staging);
+    for index in 0..coded.superblocks() {
+        let at = index * coded.superblock_bytes() + integers.unit_at;
+        let halves = coded.rows.map(|row| F16(*bytes_at(row, at)));
+        let units = &mut line.scales[index * width..][..LINE];
+        let mut inverses = [0.0; LINE];
+        dispatch!(isa, _ => {
+            lanes.centre_codes(index, integers.centre);
+            for ((half, unit), inverse) in halves.iter().zip(units).zip(&mut inverses) {
+                *unit = half.get();
+                *inverse = if unit.is_normal() { unit.recip() } else { 0.0 };
+            }
+        });
+        // Dividing by the unit errs by far less than a half, so rounding gives the very integer.
+        let values = index * SUPERBLOCK..(index + 1) * SUPERBLOCK;
+        let panel = &mut line.panel[values.start / 2 * width..];
+        shorts::round_lanes(isa, &lanes, values, &inverses, panel);
+    }
+}
+
+/// Writes the offsets of column `col`, from group number `first` on.
+pub fn decode_offsets(columns: &Columns<'_>, col: usize, first: usize, out: &mut [f32]) {
+    let (format, bytes) = columns.stored(col, first * GROUP..(first + out.len()) * GROUP);
+    let integers = Integers::of(format).expect("`KQuants` are integers");
+    match integers.offsets {
+        Some(write) => write(columns.isa, bytes, integers.centre, out),
+        None => out.fill(0.0),
+    }
+}
+
+fn write_offsets<FifthBits: Pod>(isa: Isa, bytes: &[u8], centre: f32, out: &mut [f32]) {
+    let superblocks = blocks::<WithMins<FifthBits>>(bytes).iter();
+    dispatch!(isa, simd => for (block, out) in superblocks.zip(out.chunks_exact_mut(GROUPS)) {
+        // Only the start of a superblock is read, and the hardware does not foresee that.
+        fetch_ahead(&bytemuck::bytes_of(block)[..1], STRAIGHT_ON.next_multiple_of(size_of_val(block)));
+        group_offsets(simd.narrow(), block, centre, out);
+    });
+}
+
+#[inline(always)]
+fn group_offsets<S: Simd>(simd: S, block: &impl Superblock, centre: f32, out: &mut [f32]) {
+    let mut gathered = [0; _];
+    block.gather(&mut gathered);
+    for first in (0..GROUPS).step_by(S::LANES) {
+        let factors = block.factors(simd, &gathered, first);
+        let offsets = simd.mul_add(factors.scales, simd.splat(centre), factors.mins);
+        simd.store(offsets, &mut out[first..]);
+    }
+}
