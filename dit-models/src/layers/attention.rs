@@ -218,7 +218,7 @@ impl<B: Backend> SelfAttention<B> {
     /// The options of its [`Backend::attention`], for one unmasked sequence. The precision is that
     /// of its matrices.
     pub fn options<'a>(&self) -> Attention<'a, B> {
-        Attention::new(self.heads.size).precision(self.qkv.precision())
+        Attention::new(self.heads.size).precision_of(&self.qkv)
     }
 
     /// It takes `qkv`, so that this is freed before the last matmul.

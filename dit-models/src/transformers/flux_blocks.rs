@@ -216,7 +216,7 @@ impl<B: Backend> SingleBlock<B> {
         let qk_norm = &self.qk_norm;
         qk_norm.apply_with_rope(b, self.heads, qkv.view_mut(), table.rope())?;
         let [q, k, v] = qkv.chunks();
-        let options = Attention::new(self.heads.size).precision(self.qkv.precision());
+        let options = Attention::new(self.heads.size).precision_of(&self.qkv);
         let attended = hidden.slice_cols_mut(..width);
         b.attention_into([q.slice_rows(..rows), k, v], options, attended)?;
         drop(qkv);

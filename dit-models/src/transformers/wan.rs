@@ -468,7 +468,7 @@ impl<B: Backend> VideoAttention<B> {
         b.rope(&mut k, table.rope())?;
 
         let lengths = vec![v.rows() / sequences; sequences];
-        let options = Attention::new(HEAD).precision(self.qkv.precision());
+        let options = Attention::new(HEAD).precision_of(&self.qkv);
         Ok(b.attention([q.view(), k.view(), v], options.sequences(lengths))?)
     }
 }
@@ -527,7 +527,7 @@ impl<B: Backend> CrossAttention<B> {
         q = b.norm(&q, self.norm_q.norm())?;
 
         let lengths = vec![(x.rows() / sequences, TEXT_LEN); sequences];
-        let options = Attention::new(HEAD).precision(self.q.precision());
+        let options = Attention::new(HEAD).precision_of(&self.q);
         let attended = b.attention([q.view(), k, v], options.cross_sequences(lengths))?;
         Ok(b.linear_into(&attended, &self.out, Linear::plain(), Output::residual(x))?)
     }

@@ -127,6 +127,7 @@ impl<'a> Attention<'a, AnyBackend> {
             scale: self.scale,
             causal: self.causal,
             precision: self.precision,
+            may_use_shorts: self.may_use_shorts,
             bias: optional(self.bias)?,
             sequences: self.sequences.clone(),
         })

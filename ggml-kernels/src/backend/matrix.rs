@@ -119,6 +119,8 @@ pub(crate) struct Stored<B: Backend> {
     pub rows: usize,
     pub cols: usize,
     pub precision: Precision,
+    /// As in its [`Placement`].
+    pub may_use_shorts: bool,
     pub weights: B::Weights,
     /// One F32 row.
     pub bias: Option<Tensor<B>>,

@@ -218,6 +218,7 @@ pub trait Backend: Clone + Send + Sync + 'static + Kernels + Operations<Self> {
             rows,
             cols,
             precision: placement.precision,
+            may_use_shorts: placement.may_use_shorts,
             weights,
             bias,
         })))

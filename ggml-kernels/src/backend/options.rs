@@ -1,6 +1,6 @@
 //! What can be fused into each operation.
 
-use super::{Backend, Precision, Tensor, View, ViewMut};
+use super::{Backend, Matrix, Precision, Tensor, View, ViewMut};
 use crate::Result;
 use crate::error::require;
 
@@ -313,6 +313,8 @@ pub struct Attention<'a, B: Backend> {
     pub(crate) scale: f32,
     pub(crate) causal: bool,
     pub(crate) precision: Precision,
+    /// Whether 16-bit integers will do. It means nothing to a GPU.
+    pub(crate) may_use_shorts: bool,
     pub(crate) bias: Option<View<'a, B>>,
     /// The query rows and key rows of each sequence. Never empty by the time a backend sees it.
     pub(crate) sequences: Vec<(usize, usize)>,
@@ -328,6 +330,7 @@ impl<'a, B: Backend> Attention<'a, B> {
             scale,
             causal: false,
             precision: Precision::Exact,
+            may_use_shorts: false,
             bias: None,
             sequences: Vec::new(),
         }
@@ -336,7 +339,20 @@ impl<'a, B: Backend> Attention<'a, B> {
     /// With [`Precision::Fast`], a backend may multiply in a narrower type than its activations
     /// have.
     pub fn precision(self, precision: Precision) -> Self {
-        Self { precision, ..self }
+        Self {
+            precision,
+            may_use_shorts: precision == Precision::Fast,
+            ..self
+        }
+    }
+
+    /// Rounds no more coarsely than `matrix` does, by its [`Role`](crate::Role) and its precision.
+    pub fn precision_of(self, matrix: &Matrix<B>) -> Self {
+        let options = self.precision(matrix.precision());
+        Self {
+            may_use_shorts: options.may_use_shorts || matrix.0.may_use_shorts,
+            ..options
+        }
     }
 
     /// Scales the scores by `scale`, which is positive, instead.

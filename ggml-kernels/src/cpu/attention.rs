@@ -15,11 +15,12 @@ use super::device::Cpu;
 use super::math::combine;
 use super::rows::{Rows, RowsMut, SharedRows};
 use super::shorts::{FULL_LENGTH, round_rows};
-use super::simd::{Isa, LINE, Upcoming, dispatch, prefetch};
+use super::simd::{Isa, LINE, dispatch, prefetch};
 use super::softmax::{self, Columns, MAX_WEIGHT};
-use super::tile::{IntTile, Merge, ROWS, Tile, strip, transpose};
+use super::stack::Stack;
+use super::tile::{Merge, ROWS, transpose};
 use super::workers::{Needs, Stop, Workers, carve};
-use crate::{Attention, Precision};
+use crate::Attention;
 
 /// The keys in a block: whole tiles and whole lines.
 const KEYS: usize = 96;
@@ -153,7 +154,7 @@ pub fn run(
     // A mask could hide a whole block of keys, and leave its weights no maximum to be rounded
     // against.
     let masked = attention.causal || attention.bias.is_some();
-    let ints = attention.precision == Precision::Fast && isa.has_short_dot() && !masked;
+    let ints = attention.may_use_shorts && isa.has_short_dot() && !masked;
 
     let out = SharedRows::new(out);
     let tasks = tasks(isa, &attention.sequences, q.cols / size, size);
@@ -311,30 +312,26 @@ impl State<'_> {
         let at = self.column(queries.start);
         let depth = self.floats_for(self.size);
         let scratch = &mut self.scratch;
-        for key in (0..keys.len()).step_by(ROWS) {
-            let tile = &mut Tile {
-                inputs: strip(key, keys.len(), |key| {
-                    &scratch.keys[key * self.padded..][..depth]
-                }),
-                upcoming: &strip(keys.end + key, later.count, |key| {
-                    Upcoming::of(later.row(key))
-                }),
-                panel: &scratch.queries[at..],
-                cols: queries.len(),
-                sums: &mut scratch.scores[key * self.panel..],
-                stride: self.panel,
-            };
-            if self.ints {
-                self.isa.run_shorts(IntTile {
-                    tile,
-                    starts: &[0.0; ROWS],
-                    row_scales: &scratch.key_scales[key..],
-                    col_scales: &scratch.query_scales[queries.start..],
-                    merge: Merge::Overwrite,
-                });
-            } else {
-                tile.multiply(self.isa, Merge::Overwrite);
-            }
+        let stack = Stack {
+            inputs: Rows {
+                values: scratch.keys,
+                count: keys.len(),
+                cols: depth,
+                stride: self.padded,
+            },
+            upcoming: (keys.end < later.count).then(|| later.skip(keys.end, 0)),
+            panel: &scratch.queries[at..],
+            cols: queries.len(),
+            sums: scratch.scores,
+            merge: Merge::Overwrite,
+        };
+        match self.ints {
+            true => stack.multiply_shorts(
+                self.isa,
+                scratch.key_scales,
+                &scratch.query_scales[queries.start..],
+            ),
+            false => stack.multiply(self.isa),
         }
     }
 
@@ -391,29 +388,22 @@ impl State<'_> {
         } else {
             Merge::Rescale(&fading)
         };
-        for channel in (0..self.size).step_by(ROWS) {
-            let inputs = strip(channel, self.size, |channel| {
-                &scratch.values[channel * KEYS..][..depth]
-            });
-            let tile = &mut Tile {
-                inputs,
-                upcoming: &[Upcoming::NOTHING; ROWS],
-                panel: scratch.scores,
-                cols: queries.len(),
-                sums: &mut scratch.sums[at + channel * self.panel..],
-                stride: self.panel,
-            };
-            if self.ints {
-                isa.run_shorts(IntTile {
-                    tile,
-                    starts: &[0.0; ROWS],
-                    row_scales: &scratch.value_scales[channel..],
-                    col_scales: &weight_scales,
-                    merge,
-                });
-            } else {
-                tile.multiply(isa, merge);
-            }
+        let stack = Stack {
+            inputs: Rows {
+                values: scratch.values,
+                count: self.size,
+                cols: depth,
+                stride: KEYS,
+            },
+            upcoming: None,
+            panel: scratch.scores,
+            cols: queries.len(),
+            sums: &mut scratch.sums[at..],
+            merge,
+        };
+        match self.ints {
+            true => stack.multiply_shorts(isa, scratch.value_scales, &weight_scales),
+            false => stack.multiply(isa),
         }
     }
 

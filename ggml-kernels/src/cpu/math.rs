@@ -12,12 +12,12 @@ pub const ROUNDER: f32 = 12_582_912.0;
 
 /// `2ˣ` to about 2e-7. It is zero below 2⁻⁶⁴, which keeps out subnormals and their slow arithmetic.
 #[inline(always)]
-fn exp2(x: f32) -> f32 {
+fn exp2<S: Simd>(simd: S, x: f32) -> f32 {
     let x = if x > 126.0 { 126.0 } else { x };
     let rounded = x + ROUNDER;
     let fraction = x - (rounded - ROUNDER);
     let power = f32::from_bits((rounded.to_bits() << 23).wrapping_add(1f32.to_bits()));
-    let value = power * polynomial(fraction, EXP2_COEFFICIENTS);
+    let value = power * polynomial(simd, fraction, EXP2_COEFFICIENTS);
     if x < -64.0 { 0.0 } else { value }
 }
 
@@ -49,23 +49,23 @@ const EXP2_COEFFICIENTS: [f32; 6] = [
 
 /// With the coefficients from the highest power down.
 #[inline(always)]
-fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+fn polynomial<S: Simd, const N: usize>(simd: S, x: f32, coefficients: [f32; N]) -> f32 {
     let mut value = coefficients[0];
     for coefficient in &coefficients[1..] {
-        value = value * x + coefficient;
+        value = simd.scalar_mul_add(value, x, *coefficient);
     }
     value
 }
 
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp2(-LOG2_E * x))
+fn sigmoid<S: Simd>(simd: S, x: f32) -> f32 {
+    1.0 / (1.0 + exp2(simd, -LOG2_E * x))
 }
 
 /// The normal distribution's integral up to `x`, to 1e-7, by formula 7.1.26 of Abramowitz and
 /// Stegun.
 #[inline(always)]
-fn normal_integral(x: f32) -> f32 {
+fn normal_integral<S: Simd>(simd: S, x: f32) -> f32 {
     const COEFFICIENTS: [f32; 5] = [
         1.061_405_4,
         -1.453_152_1,
@@ -74,16 +74,16 @@ fn normal_integral(x: f32) -> f32 {
         0.254_829_6,
     ];
     let t = 1.0 / (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * x.abs());
-    let series = polynomial(t, COEFFICIENTS);
-    let tail = 0.5 * t * series * exp2(-0.5 * LOG2_E * x * x);
+    let series = polynomial(simd, t, COEFFICIENTS);
+    let tail = 0.5 * t * series * exp2(simd, -0.5 * LOG2_E * x * x);
     if x < 0.0 { tail } else { 1.0 - tail }
 }
 
 /// Applies `activation` in place.
 pub fn activate(isa: Isa, activation: Activation, values: &mut [f32]) {
     macro_rules! each {
-        ($x:ident => $value:expr) => {
-            dispatch!(isa, _ => for value in values {
+        ($simd:pat, $x:ident => $value:expr) => {
+            dispatch!(isa, $simd => for value in values {
                 let $x = *value;
                 *value = $value;
             })
@@ -91,14 +91,14 @@ pub fn activate(isa: Isa, activation: Activation, values: &mut [f32]) {
     }
     match activation {
         Activation::Identity => {}
-        Activation::Silu => each!(x => x * sigmoid(x)),
-        Activation::Gelu => each!(x => x * normal_integral(x)),
+        Activation::Silu => each!(simd, x => x * sigmoid(simd, x)),
+        Activation::Gelu => each!(simd, x => x * normal_integral(simd, x)),
         Activation::GeluTanh => {
-            each!(x => x * sigmoid(2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044_715 * x * x * x)))
+            each!(simd, x => x * sigmoid(simd, 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044_715 * x * x * x)))
         }
-        Activation::QuickGelu => each!(x => x * sigmoid(1.702 * x)),
-        Activation::Sigmoid => each!(x => sigmoid(x)),
-        Activation::Tanh => each!(x => 2.0 * sigmoid(2.0 * x) - 1.0),
+        Activation::QuickGelu => each!(simd, x => x * sigmoid(simd, 1.702 * x)),
+        Activation::Sigmoid => each!(simd, x => sigmoid(simd, x)),
+        Activation::Tanh => each!(simd, x => 2.0 * sigmoid(simd, 2.0 * x) - 1.0),
     }
 }
 

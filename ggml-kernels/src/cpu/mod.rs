@@ -33,6 +33,7 @@ mod rows;
 mod shorts;
 mod simd;
 mod softmax;
+mod stack;
 mod strassen;
 mod sync;
 mod tile;

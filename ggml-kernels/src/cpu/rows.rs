@@ -32,6 +32,12 @@ impl<'a> Rows<'a> {
         &self.values[row * self.stride..][..self.cols]
     }
 
+    /// The address of `row`.
+    #[inline(always)]
+    pub fn upcoming(&self, row: usize) -> Upcoming {
+        Upcoming::of(self.values).part(row * self.stride, self.cols)
+    }
+
     /// Without the first `rows` rows and `cols` columns. Some of each remain.
     pub fn skip(self, rows: usize, cols: usize) -> Self {
         let values = &self.values[rows * self.stride + cols..];

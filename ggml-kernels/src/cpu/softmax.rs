@@ -116,9 +116,17 @@ fn weigh_shorts<S: Simd>(
 /// Of the vector of columns at `col`.
 #[inline(always)]
 fn highest<S: Simd>(simd: S, scores: &[f32], col: usize) -> S::Floats {
-    let mut max = simd.splat(f32::NEG_INFINITY);
+    // They take turns, so that no comparison waits for the one before it.
+    let mut maxima = [simd.splat(f32::NEG_INFINITY); 4];
     for row in scores.chunks_exact(S::PANEL) {
-        max = simd.max(max, simd.load(&row[col..]));
+        let [first, second, third, fourth] = maxima;
+        maxima = [
+            second,
+            third,
+            fourth,
+            simd.max(first, simd.load(&row[col..])),
+        ];
     }
-    max
+    let [first, second, third, fourth] = maxima;
+    simd.max(simd.max(first, second), simd.max(third, fourth))
 }

@@ -51,6 +51,12 @@ impl Simd for Portable {
         self.add(self.mul(a, b), c)
     }
 
+    /// Without the instruction, fusing is a slow call.
+    #[inline(always)]
+    fn scalar_mul_add(self, a: f32, b: f32, c: f32) -> f32 {
+        a * b + c
+    }
+
     #[inline(always)]
     fn and(self, ints: [f32; 4], mask: [f32; 4]) -> [f32; 4] {
         from_fn(|i| f32::from_bits(ints[i].to_bits() & mask[i].to_bits()))

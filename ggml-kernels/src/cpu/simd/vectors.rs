@@ -32,6 +32,11 @@ pub trait Simd: Copy {
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a · b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// The same for a plain loop, in which the compiler would not fuse them by itself.
+    #[inline(always)]
+    fn scalar_mul_add(self, a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
     /// `a₀ b₀ a₁ b₁ …`, as two vectors.
     fn interleave(self, a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2];
 
