@@ -1,7 +1,7 @@
 //! Tiles one above another, which share a panel. Attention's matmuls are made of these.
 
 use super::rows::Rows;
-use super::simd::{IntKernel, Isa, Simd, Upcoming};
+use super::simd::{Isa, Upcoming};
 use super::tile::{IntTile, Merge, ROWS, Tile, strip};
 
 /// As a [`Tile`], with any number of rows.
@@ -16,17 +16,22 @@ pub struct Stack<'a> {
     pub merge: Merge<'a>,
 }
 
-impl<'a> Stack<'a> {
+impl Stack<'_> {
     pub fn multiply(self, isa: Isa) {
         let merge = self.merge;
         self.each_tile(isa.panel(), |_, tile| tile.multiply(isa, merge));
     }
 
-    pub fn multiply_shorts(self, isa: Isa, row_scales: &'a [f32], col_scales: &'a [f32]) {
-        isa.run_shorts(IntStack {
-            stack: self,
-            row_scales,
-            col_scales,
+    pub fn multiply_shorts(self, isa: Isa, row_scales: &[f32], col_scales: &[f32]) {
+        let merge = self.merge;
+        self.each_tile(isa.panel(), |first, tile| {
+            isa.run_shorts(IntTile {
+                tile,
+                starts: &[0.0; ROWS],
+                row_scales: &row_scales[first..],
+                col_scales,
+                merge,
+            })
         });
     }
 
@@ -48,39 +53,5 @@ impl<'a> Stack<'a> {
             };
             multiply(first, tile);
         }
-    }
-}
-
-/// Its tiles are so short that a call for each would show.
-struct IntStack<'a> {
-    stack: Stack<'a>,
-    row_scales: &'a [f32],
-    col_scales: &'a [f32],
-}
-
-impl IntKernel for IntStack<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S, dot: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats) {
-        let merge = self.stack.merge;
-        self.stack.each_tile(
-            S::PANEL,
-            #[inline(always)]
-            |first, tile| {
-                let tile = IntTile {
-                    tile,
-                    starts: &[0.0; ROWS],
-                    row_scales: &self.row_scales[first..],
-                    col_scales: self.col_scales,
-                    merge,
-                };
-                tile.run(
-                    simd,
-                    #[inline(always)]
-                    |sums, weights, inputs| dot(sums, weights, inputs),
-                );
-            },
-        );
     }
 }

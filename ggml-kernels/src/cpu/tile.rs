@@ -6,6 +6,8 @@
 //! loads (12 for 8 with AVX2), which keeps the arithmetic units full, and the inputs are read where
 //! they lie. See Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication".
 
+use std::ops::Range;
+
 use super::simd::{
     IntKernel, Isa, LINE, Simd, Upcoming, dispatch, prefetch_at, prefetch_near, unrolled,
 };
@@ -118,6 +120,24 @@ impl Tile<'_> {
             prefetch_at(later, (2 * quad + 1) * pace);
         };
         dispatch!(isa, simd => self.multiply_floats(simd, merge, fetch));
+    }
+
+    /// The same tile over a part of its `depth`, in panels of this `width`.
+    #[inline(always)]
+    pub fn part<'p>(
+        &'p mut self,
+        depth: Range<usize>,
+        width: usize,
+        upcoming: &'p [Upcoming; ROWS],
+    ) -> Tile<'p> {
+        Tile {
+            inputs: self.inputs.map(|row| &row[depth.clone()]),
+            upcoming,
+            panel: &self.panel[depth.start * width..],
+            cols: self.cols,
+            sums: self.sums,
+            stride: self.stride,
+        }
     }
 
     #[inline(always)]
@@ -247,57 +267,6 @@ impl IntKernel for IntTile<'_, '_> {
             },
             self.merge,
         );
-    }
-}
-
-/// A tile of signed integers whose depth has several parts, each with its own scales.
-pub struct PartedTile<'a, 't> {
-    pub tile: &'a mut Tile<'t>,
-    /// Of all parts but the last, in floats.
-    pub part_depth: usize,
-    /// `[parts, ROWS]`.
-    pub row_scales: &'a [[f32; ROWS]],
-    /// `[parts, PANEL]`.
-    pub col_scales: &'a [f32],
-    pub merge: Merge<'a>,
-}
-
-impl IntKernel for PartedTile<'_, '_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S, dot: impl Fn(S::Floats, S::Floats, S::Floats) -> S::Floats) {
-        let whole = self.tile;
-        let depth = whole.inputs[0].len();
-        for (part, start) in (0..depth).step_by(self.part_depth).enumerate() {
-            let len = self.part_depth.min(depth - start);
-            let mut inputs = whole.inputs;
-            let mut upcoming = *whole.upcoming;
-            each_row!(row => {
-                inputs[row] = &inputs[row][start..][..len];
-                upcoming[row] = upcoming[row].skip(start);
-            });
-            let tile = IntTile {
-                tile: &mut Tile {
-                    inputs,
-                    upcoming: &upcoming,
-                    panel: &whole.panel[start * S::PANEL..],
-                    sums: whole.sums,
-                    ..*whole
-                },
-                starts: &[0.0; ROWS],
-                row_scales: &self.row_scales[part],
-                col_scales: &self.col_scales[part * S::PANEL..],
-                merge: if part == 0 { self.merge } else { Merge::Add },
-            };
-            tile.run(
-                simd,
-                #[inline(always)]
-                |sums, weights, inputs| dot(sums, weights, inputs),
-            );
-        }
-        // The next rows' scales lie just before them, on pages that have just been looked up.
-        each_row!(row => whole.upcoming[row].fetch(0_usize.wrapping_sub(1)));
     }
 }
 

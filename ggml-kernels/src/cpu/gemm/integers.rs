@@ -10,7 +10,7 @@ use crate::cpu::quantize::{copy_codes, quantize_span, quantized_span, spans};
 use crate::cpu::rows::Rows;
 use crate::cpu::shorts::{self, MOST_SCALES};
 use crate::cpu::simd::{IntRange, prefetch_at};
-use crate::cpu::tile::{IntTile, Merge, PartedTile, ROWS, Tile, strip};
+use crate::cpu::tile::{IntTile, Merge, ROWS, Tile, strip};
 
 /// What the quantized inputs of a tile's rows come with.
 struct RowNumbers {
@@ -80,6 +80,7 @@ impl Block<'_> {
         finish: Option<Finish<'_>>,
     ) {
         let isa = self.isa;
+        let width = isa.panel();
         let rows = self.rows;
         for start in (0..depth).step_by(shorts::SPAN) {
             let span = start..depth.min(start + shorts::SPAN);
@@ -93,13 +94,21 @@ impl Block<'_> {
                             col_scales: &[f32],
                             tile: &mut Tile<'_>,
                             merge: Merge<'_>| {
-                isa.run_shorts(PartedTile {
-                    tile,
-                    part_depth: per_scale / 2,
-                    row_scales,
-                    col_scales,
-                    merge,
-                })
+                for (part, first) in (0..span.len()).step_by(per_scale).enumerate() {
+                    let floats = first / 2..span.len().min(first + per_scale) / 2;
+                    let upcoming = tile.upcoming.map(|row| row.skip(floats.start));
+                    isa.run_shorts(IntTile {
+                        tile: &mut tile.part(floats, width, &upcoming),
+                        starts: &[0.0; ROWS],
+                        row_scales: &row_scales[part],
+                        col_scales: &col_scales[part * width..],
+                        merge: if part == 0 { merge } else { Merge::Add },
+                    });
+                }
+                // The next rows' scales lie just before their codes.
+                tile.upcoming
+                    .iter()
+                    .for_each(|row| row.fetch_previous_line());
             };
             let finish = finish.filter(|_| span.end == depth);
             self.sweep(

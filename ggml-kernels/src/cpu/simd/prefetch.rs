@@ -79,6 +79,11 @@ impl Upcoming {
     }
 
     #[inline(always)]
+    pub fn fetch_previous_line(self) {
+        request::<false>(self.as_ptr().wrapping_sub(1).cast());
+    }
+
+    #[inline(always)]
     pub fn fetch_all(self) {
         for index in (0..self.floats).step_by(64 / size_of::<f32>()) {
             self.fetch(index);
