@@ -20,7 +20,7 @@ pub const FULL_LENGTH: f32 = 32_000.0;
 /// A linear layer's rows are cut into spans of this many values.
 pub const SPAN: usize = 1024;
 /// The most scales that a span has.
-pub const MOST_SCALES: usize = 4;
+pub const MOST_SCALES: usize = 8;
 /// A row of inputs holds each span as a line with its scales, and then its codes.
 const SPAN_FLOATS: usize = LINE + SPAN / 2;
 

@@ -61,6 +61,24 @@ fn outlier_tokens_channels_and_outputs_cost_a_matmul_nothing() {
     }
 }
 
+/// Whole lines of rows are decoded in lanes, those of both terms of a sum at once.
+#[test]
+fn quarters_of_quantized_weights() {
+    const TOKENS: usize = 512;
+    let mut random = Random(6);
+    let x = random.grid(DISTINCT_TOKENS, INPUTS, 1.0);
+    let parts = vec![random.weights(Format::Q8_0, 96, INPUTS); 23];
+    let expected = x.times(&Grid::decoded(&parts[..1]));
+    let expected = repeated(&expected, TOKENS, 23 * 96);
+    for subject in cpus() {
+        let cpu = &subject.backend;
+        let matrix = cpu.matrix(&parts, None, Role::Block).unwrap();
+        let input = subject.upload(&repeated(&x, TOKENS, INPUTS), Element::Activation);
+        let found = cpu.linear(&input, &matrix, Linear::plain()).unwrap();
+        subject.check((), &found, &expected);
+    }
+}
+
 #[test]
 fn zeros_and_not_a_number_stay_in_their_own_results() {
     const TOKENS: usize = 512;

@@ -1,8 +1,8 @@
 //! [`Role::SensitiveBlock`], which in `fast` some CPUs multiply in 16-bit integers.
 
-use ggml_kernels::{Adapter, Backend, Element, Format, Linear, Precision, Role};
+use ggml_kernels::{Adapter, Attention, Backend, Element, Format, Linear, Precision, Role};
 
-use crate::grid::Random;
+use crate::grid::{Grid, Random};
 use crate::subject::{Subject, cpus};
 
 /// Less than one rounding to BF16, which is up to 2⁻⁸.
@@ -55,6 +55,28 @@ fn a_sensitive_block_keeps_sixteen_bits_beside_outlier_channels() {
     }
 }
 
+/// Whole lines of rows are rounded in lanes. The last span is three superblocks, whose halves meet
+/// in the middle of one.
+#[test]
+fn quantized_weights_keep_sixteen_bits() {
+    let mut random = Random(4);
+    let x = random.grid(13, 1792, 1.0);
+    for format in [Format::Q4_0, Format::Q8_0, Format::Q5_K, Format::Q6_K] {
+        let parts = [random.weights(format, 37, x.cols)];
+        let expected = x.times(&Grid::decoded(&parts));
+        for exact in cpus() {
+            let cpu = exact.backend.with_precision(Precision::Fast);
+            let matrix = cpu.matrix(&parts, None, Role::SensitiveBlock).unwrap();
+            let found = cpu.linear(exact.framed(&x).view(), &matrix, Linear::plain());
+            let subject = Subject {
+                tolerance: TOLERANCE,
+                ..exact
+            };
+            subject.check(format, &found.unwrap(), &expected);
+        }
+    }
+}
+
 /// The greatest dot product that the integers can have is that of two equal rows.
 #[test]
 fn equal_rows_do_not_overflow() {
@@ -93,5 +115,30 @@ fn no_other_role_or_precision_takes_them() {
         let exact = result(Precision::Exact, Role::Block);
         assert_eq!(result(Precision::Exact, Role::SensitiveBlock), exact);
         assert_eq!(result(Precision::Fast, Role::ExactBlock), exact);
+    }
+}
+
+#[test]
+fn attention_takes_them_where_its_matrix_does() {
+    let mut random = Random(5);
+    let parts = [random.weights(Format::Q8_0, 16, 32)];
+    let qkv = random.grid(70, 3 * 64, 1.0);
+    for subject in cpus() {
+        let cpu = &subject.backend;
+        let qkv = subject.upload(&qkv, Element::Activation);
+        let attend = |options| {
+            cpu.download(&cpu.attention(qkv.chunks(), options).unwrap())
+                .unwrap()
+        };
+        let beside = |precision, role| {
+            let matrix = cpu.with_precision(precision).matrix(&parts, None, role);
+            attend(Attention::new(64).precision_of(&matrix.unwrap()))
+        };
+        let exact = attend(Attention::new(64));
+        let fast = attend(Attention::new(64).precision(Precision::Fast));
+        assert!(beside(Precision::Fast, Role::Block) == fast);
+        assert!(beside(Precision::Fast, Role::SensitiveBlock) == fast);
+        assert!(beside(Precision::Fast, Role::ExactBlock) == exact);
+        assert!(beside(Precision::Exact, Role::SensitiveBlock) == exact);
     }
 }

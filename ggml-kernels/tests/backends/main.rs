@@ -36,6 +36,7 @@ mod any;
 mod attention;
 mod cancel;
 mod conv;
+mod cpu_codes;
 mod cpu_large;
 mod cpu_only;
 mod cpu_shorts;

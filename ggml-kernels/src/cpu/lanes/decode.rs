@@ -97,13 +97,15 @@ impl<'a> Lanes<'a> {
         }
     }
 
-    /// Each run of a superblock fetches that superblock of one of the next rows. All at once, they
-    /// would wait for each other.
+    /// Each run fetches one superblock of the next line, row after row. All at once, they would
+    /// wait for each other.
     #[inline(always)]
     fn fetch_next(&self, start: usize) {
-        let row = self.next[start / RUN % LINE];
-        let first = start / SUPERBLOCK * self.pace;
-        row.part(first, self.pace + LINE).fetch_all();
+        let run = start / RUN;
+        let count = self.superblocks.len();
+        let row = self.next[run / count];
+        row.part(run % count * self.pace, self.pace).fetch_all();
+        row.fetch(row.floats - 1);
     }
 }
 

@@ -1,13 +1,11 @@
 //! Taking a token apart: into its rounded values, their sums, and the remainder.
 
-use crate::cpu::codes::{GROUP, GROUPS, SUPERBLOCK};
+use super::weights::KQuants;
+use crate::cpu::codes::GROUP;
 use crate::cpu::math::{ROUNDER, absmax, length};
 use crate::cpu::quantize::{quantize_inputs, quantized_len};
 use crate::cpu::shorts;
 use crate::cpu::simd::{IntRange, Isa, LINE, STRAIGHT_ON, Simd, dispatch, fetch_ahead, unrolled};
-
-const IN_SPAN: usize = shorts::SPAN / SUPERBLOCK;
-const _: () = assert!(IN_SPAN <= shorts::MOST_SCALES);
 
 /// How the tokens of one matmul are taken apart. The three parts lie in a row, in that order.
 #[derive(Clone, Copy)]
@@ -16,8 +14,7 @@ pub struct Parts {
     pub range: IntRange,
     /// Of a token.
     pub cols: usize,
-    /// The Euclidean length that a superblock of rounded values may have.
-    pub longest: f32,
+    pub weights: KQuants,
 }
 
 impl Parts {
@@ -40,17 +37,18 @@ impl Parts {
         let (rounded, sums) = out.split_at_mut(self.sums_at());
         let remainder = &mut scratch[..self.cols];
 
-        let rounded = shorts::spans_mut(rounded)
-            .flat_map(|span| span.scales.iter_mut().zip(span.codes.as_chunks_mut().0));
-        let others = sums
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(remainder.as_chunks_mut().0);
-        let superblocks = token.as_chunks().0.iter().zip(rounded).zip(others);
-        for ((values, (scale, codes)), (sums, remainder)) in superblocks {
-            *scale = self.scale_for(values);
+        let len = self.weights.per_scale();
+        let rounded = shorts::spans_mut(rounded).flat_map(|span| {
+            span.scales
+                .iter_mut()
+                .zip(span.codes.chunks_exact_mut(len / 2))
+        });
+        for (index, (scale, codes)) in rounded.enumerate() {
+            let values = &token[index * len..][..len];
+            let sums = &mut sums[index * len / GROUP..];
+            let remainder = &mut remainder[index * len..][..len];
             fetch_ahead(bytemuck::cast_slice(values), STRAIGHT_ON);
+            *scale = self.scale_for(values);
             dispatch!(self.isa, simd => round(simd, values, *scale, codes, sums, remainder));
         }
         quantize_inputs(self.isa, self.range, remainder, quantized);
@@ -58,9 +56,9 @@ impl Parts {
 
     /// The least scale at which `values` fit 16 bits, and their dot products 32. A NaN among them
     /// reaches the results through the remainder.
-    fn scale_for(&self, values: &[f32; SUPERBLOCK]) -> f32 {
+    fn scale_for(&self, values: &[f32]) -> f32 {
         let for_values = absmax(self.isa, values) / shorts::FULL_LENGTH;
-        let for_products = length(self.isa, values) / self.longest;
+        let for_products = length(self.isa, values) / self.weights.longest_input();
         for_values.max(for_products)
     }
 }
@@ -69,26 +67,29 @@ impl Parts {
 #[inline(always)]
 fn round<S: Simd>(
     simd: S,
-    values: &[f32; SUPERBLOCK],
+    values: &[f32],
     scale: f32,
-    codes: &mut [f32; SUPERBLOCK / 2],
-    sums: &mut [f32; GROUPS],
-    remainder: &mut [f32; SUPERBLOCK],
+    codes: &mut [f32],
+    sums: &mut [f32],
+    remainder: &mut [f32],
 ) {
     let inverse = if scale.is_normal() {
         scale.recip()
     } else {
         0.0
     };
-    let [scale, inverse, rounder] = [simd.splat(scale), simd.splat(inverse), simd.splat(ROUNDER)];
+    let scale = simd.splat(scale);
+    let inverse = simd.splat(inverse);
+    let rounder = simd.splat(ROUNDER);
     let zero = simd.splat(0.0);
     // Each value of the first half is paired with its counterpart in the second.
-    for group in 0..GROUPS / 2 {
+    let half_len = values.len() / 2;
+    for first in (0..half_len).step_by(GROUP) {
         let mut totals = [zero; 2];
-        for at in (group * GROUP..(group + 1) * GROUP).step_by(S::LANES) {
+        for at in (first..first + GROUP).step_by(S::LANES) {
             let mut rounded = [zero; 2];
             unrolled!(half in 0 1 => {
-                let at = half * SUPERBLOCK / 2 + at;
+                let at = half * half_len + at;
                 let value = simd.load(&values[at..]);
                 rounded[half] = simd.mul_add(value, inverse, rounder);
                 let negated = simd.sub(rounder, rounded[half]);
@@ -98,7 +99,8 @@ fn round<S: Simd>(
             simd.store(shorts::pair(simd, rounded[0], rounded[1]), &mut codes[at..]);
         }
         unrolled!(half in 0 1 => {
-            sums[half * GROUPS / 2 + group] = simd.total([simd.mul(totals[half], scale), zero, zero, zero]);
+            let scaled = simd.mul(totals[half], scale);
+            sums[(half * half_len + first) / GROUP] = simd.total([scaled, zero, zero, zero]);
         });
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::inputs::Parts;
 use super::weights::{KQuants, decode_offsets, fill_with_integers};
-use crate::cpu::codes::{GROUP, SUPERBLOCK};
+use crate::cpu::codes::GROUP;
 use crate::cpu::columns::Columns;
 use crate::cpu::gemm::{Block, Blocking, Finish, Line};
 use crate::cpu::rows::{Rows, RowsMut};
@@ -20,7 +20,6 @@ const MOST_TOKENS: usize = 2304;
 pub struct Remainder {
     machine: Machine,
     parts: Parts,
-    has_offsets: bool,
     tokens: usize,
     outputs: usize,
 }
@@ -39,12 +38,11 @@ impl Remainder {
             isa,
             range: isa.int_range()?,
             cols: inputs,
-            longest: weights.longest_input,
+            weights,
         };
         (isa.has_vnni() && tokens >= FEWEST_TOKENS).then_some(Self {
             machine,
             parts,
-            has_offsets: weights.has_offsets,
             tokens,
             outputs,
         })
@@ -96,18 +94,22 @@ impl Remainder {
         finish: Finish<'_>,
     ) {
         let Parts {
-            range, cols: depth, ..
+            range,
+            cols: depth,
+            weights,
+            ..
         } = self.parts;
         let remainders = tokens.skip(0, self.parts.remainder_at());
         block.add_int_matmul(range, depth, remainders, columns, None);
 
-        if self.has_offsets {
+        if weights.has_offsets {
             let sums = tokens.skip(0, self.parts.sums_at());
             let offsets = |col, first, out: &mut [f32]| decode_offsets(columns, col, first, out);
             block.add_matmul(depth / GROUP, &|row| sums.row(row), &offsets, None);
         }
 
-        let integers = |line: Line<'_>, span| fill_with_integers(line, columns, span);
-        block.add_short_matmul(depth, SUPERBLOCK, tokens, &integers, Some(finish));
+        let per_scale = weights.per_scale();
+        let integers = |line: Line<'_>, span| fill_with_integers(line, columns, span, per_scale);
+        block.add_short_matmul(depth, per_scale, tokens, &integers, Some(finish));
     }
 }

@@ -61,20 +61,13 @@ impl Integers {
             _ => return None,
         })
     }
-
-    /// The Euclidean length up to which a superblock of inputs cannot overflow a sum, by the
-    /// Cauchy-Schwarz inequality. Rounding adds at most half of `root` to it.
-    fn longest_input(self) -> f32 {
-        let root = SUPERBLOCK.isqrt() as f32;
-        i32::MAX as f32 / (root * self.largest_scale * self.centre) - root
-    }
 }
 
 /// What the method needs to know of a matrix.
 #[derive(Clone, Copy)]
 pub struct KQuants {
-    /// The Euclidean length that a superblock of rounded inputs may have.
-    pub(super) longest_input: f32,
+    /// The greatest magnitude that an integer can have.
+    largest: f32,
     pub(super) has_offsets: bool,
 }
 
@@ -82,22 +75,46 @@ impl KQuants {
     /// `None` unless all of `parts` are such, in whole lines of rows.
     pub fn of(parts: &[Packed]) -> Option<Self> {
         let mut all = Self {
-            longest_input: f32::INFINITY,
+            largest: 0.0,
             has_offsets: false,
         };
         for part in parts {
             // A gated layer takes its lines from each half.
             let is_whole = part.is_plain() && part.rows().is_multiple_of(2 * LINE);
             let integers = Integers::of(part.format()).filter(|_| is_whole)?;
-            all.longest_input = all.longest_input.min(integers.longest_input());
+            all.largest = all.largest.max(integers.largest_scale * integers.centre);
             all.has_offsets |= integers.offsets.is_some();
         }
         Some(all)
     }
+
+    /// The values whose products are summed as integers, and so share a scale. Q6_K's integers are
+    /// so large that a whole superblock would leave the inputs too few bits.
+    pub(super) fn per_scale(self) -> usize {
+        const HALF: usize = SUPERBLOCK / 2;
+        const { assert!(shorts::SPAN / HALF <= shorts::MOST_SCALES) };
+        if self.largest < 1024.0 {
+            SUPERBLOCK
+        } else {
+            HALF
+        }
+    }
+
+    /// The Euclidean length up to which that many inputs cannot overflow a sum, by the
+    /// Cauchy-Schwarz inequality. Rounding adds at most half of `root` to it.
+    pub(super) fn longest_input(self) -> f32 {
+        let root = (self.per_scale() as f32).sqrt();
+        i32::MAX as f32 / (root * self.largest) - root
+    }
 }
 
 /// Fills a whole `line` with the integers of the values `span`, and with their units for scales.
-pub fn fill_with_integers(mut line: Line<'_>, columns: &Columns<'_>, span: Range<usize>) {
+pub fn fill_with_integers(
+    mut line: Line<'_>,
+    columns: &Columns<'_>,
+    span: Range<usize>,
+    per_scale: usize,
+) {
     let isa = line.isa;
     let width = isa.panel();
     let coded = line.coded(columns, span).expect("`KQuants` are coded");
@@ -106,19 +123,21 @@ pub fn fill_with_integers(mut line: Line<'_>, columns: &Columns<'_>, span: Range
     for index in 0..coded.superblocks() {
         let at = index * coded.superblock_bytes() + integers.unit_at;
         let halves = coded.rows.map(|row| F16(*bytes_at(row, at)));
-        let units = &mut line.scales[index * width..][..LINE];
+        let mut units = [0.0; LINE];
         let mut inverses = [0.0; LINE];
         dispatch!(isa, _ => {
             lanes.centre_codes(index, integers.centre);
-            for ((half, unit), inverse) in halves.iter().zip(units).zip(&mut inverses) {
+            for ((half, unit), inverse) in halves.iter().zip(&mut units).zip(&mut inverses) {
                 *unit = half.get();
                 *inverse = if unit.is_normal() { unit.recip() } else { 0.0 };
             }
         });
-        // Dividing by the unit errs by far less than a half, so rounding gives the very integer.
-        let values = index * SUPERBLOCK..(index + 1) * SUPERBLOCK;
-        let panel = &mut line.panel[values.start / 2 * width..];
-        shorts::round_lanes(isa, &lanes, values, &inverses, panel);
+        for start in (index * SUPERBLOCK..(index + 1) * SUPERBLOCK).step_by(per_scale) {
+            line.scales[start / per_scale * width..][..LINE].copy_from_slice(&units);
+            // Dividing by the unit errs by far less than a half, so rounding gives the very integer.
+            let panel = &mut line.panel[start / 2 * width..];
+            shorts::round_lanes(isa, &lanes, start..start + per_scale, &inverses, panel);
+        }
     }
 }
 
