@@ -114,16 +114,22 @@ fn only_convrot_is_fast_by_default_and_all_give_the_picture() {
     // A name tells nothing.
     folder.write("plain-turbo-convrot.safetensors", demo_in_int8(None));
 
-    let (_, expected) = generate(&folder, "model-turbo.gguf");
-    for (model, default) in [
-        ("rotated-turbo.safetensors", "fast"),
-        ("rotated-turbo.safetensors --precision exact", "exact"),
-        ("plain-turbo-convrot.safetensors", "exact"),
+    // Rounding the weights to INT8 costs far more than `fast` does, so each is judged on its own.
+    let exact = "rotated-turbo.safetensors --precision exact";
+    for (model, default, reference, least) in [
+        (
+            "plain-turbo-convrot.safetensors",
+            "exact",
+            "model-turbo.gguf",
+            35.0,
+        ),
+        (exact, "exact", "model-turbo.gguf", 35.0),
+        ("rotated-turbo.safetensors", "fast", exact, 40.0),
     ] {
         let (precision, pixels) = generate(&folder, model);
-        let score = psnr(&pixels, &expected);
+        let score = psnr(&pixels, &generate(&folder, reference).1);
         assert!(
-            precision == default && score > 35.0,
+            precision == default && score > least,
             "{model}: {precision}, {score:.1} dB"
         );
     }
