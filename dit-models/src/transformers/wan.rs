@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use ggml_kernels::{
-    Activation, Attention, Backend, Element, Linear, Matrix, Norm, Output, Pairing, Tensor, View,
+    Activation, Attention, Backend, Element, Linear, Matrix, Norm, Output, Pairing, Precision,
+    Tensor, View,
 };
 
 use super::{Conditioning, Denoiser, Transformer, latent_tokens};
@@ -408,8 +409,13 @@ impl<B: Backend> Block<B> {
 }
 
 /// Self-attention whose QK-norm spans all heads.
+///
+/// Its projections are not stacked: a video's q, k and v in one tensor would pass the largest
+/// buffer of many GPUs.
 struct VideoAttention<B: Backend> {
-    qkv: Matrix<B>,
+    q: Matrix<B>,
+    k: Matrix<B>,
+    v: Matrix<B>,
     norm_q: RmsNorm<B>,
     norm_k: RmsNorm<B>,
     out: Matrix<B>,
@@ -418,9 +424,10 @@ struct VideoAttention<B: Backend> {
 impl<B: Backend> VideoAttention<B> {
     fn new(w: &Cursor<B>, config: BlockConfig) -> Result<Self> {
         let width = config.width;
-        let qkv = [("to_q", width), ("to_k", width), ("to_v", width)];
         Ok(Self {
-            qkv: w.stack(&qkv, width, Bias::Yes)?,
+            q: w.linear("to_q", [width, width])?,
+            k: w.linear("to_k", [width, width])?,
+            v: w.linear("to_v", [width, width])?,
             norm_q: config.rms_norm(&w.at("norm_q"))?,
             norm_k: config.rms_norm(&w.at("norm_k"))?,
             out: w.linear("to_out.0", [width, width])?,
@@ -435,17 +442,7 @@ impl<B: Backend> VideoAttention<B> {
         sequences: usize,
         table: &RotaryTable<B>,
     ) -> Result<()> {
-        let mut qkv = b.empty(x.rows(), 3 * x.cols(), Element::Activation)?;
-        for Span { rows, modulation } in spans {
-            let own = qkv.slice_rows_mut(rows.clone());
-            b.linear_into(
-                x.slice_rows(rows.clone()),
-                &self.qkv,
-                modulation.pre_norm(),
-                own,
-            )?;
-        }
-        let attended = self.attend(b, qkv, sequences, table)?; // [rows, width]
+        let attended = self.attend(b, x, spans, sequences, table)?; // [rows, width]
         for Span { rows, modulation } in spans {
             let own = attended.slice_rows(rows.clone());
             modulation.add_output(b, own, &self.out, x.slice_rows_mut(rows.clone()))?;
@@ -453,23 +450,46 @@ impl<B: Backend> VideoAttention<B> {
         Ok(())
     }
 
-    /// It takes `qkv`, so that this is freed before the last matmul.
+    /// A function of its own, so that q, k and v are freed before the last matmul.
     fn attend(
         &self,
         b: &B,
-        qkv: Tensor<B>,
+        x: &Tensor<B>,
+        spans: &[Span<Residual<'_, B>>],
         sequences: usize,
         table: &RotaryTable<B>,
     ) -> Result<Tensor<B>> {
-        let [q, k, v] = qkv.chunks();
-        let mut q = b.norm(q, self.norm_q.norm())?;
+        let project = |matrix| -> Result<Tensor<B>> {
+            let mut projected = b.empty(x.rows(), x.cols(), Element::Activation)?;
+            for Span { rows, modulation } in spans {
+                let own = projected.slice_rows_mut(rows.clone());
+                b.linear_into(
+                    x.slice_rows(rows.clone()),
+                    matrix,
+                    modulation.pre_norm(),
+                    own,
+                )?;
+            }
+            Ok(projected)
+        };
+        let mut q = b.norm(&project(&self.q)?, self.norm_q.norm())?;
         b.rope(&mut q, table.rope())?;
-        let mut k = b.norm(k, self.norm_k.norm())?;
+        let mut k = b.norm(&project(&self.k)?, self.norm_k.norm())?;
         b.rope(&mut k, table.rope())?;
+        let v = project(&self.v)?;
 
-        let lengths = vec![v.rows() / sequences; sequences];
-        let options = Attention::new(HEAD).precision_of(&self.qkv);
-        Ok(b.attention([q.view(), k.view(), v], options.sequences(lengths))?)
+        let lengths = vec![x.rows() / sequences; sequences];
+        let options = Attention::new(HEAD).precision_of(self.most_exact());
+        Ok(b.attention([q.view(), k.view(), v.view()], options.sequences(lengths))?)
+    }
+
+    /// Of the three projections. A file may keep just one of them unrounded.
+    fn most_exact(&self) -> &Matrix<B> {
+        let is_exact = |matrix: &&Matrix<B>| matrix.precision() == Precision::Exact;
+        [&self.k, &self.v]
+            .into_iter()
+            .find(is_exact)
+            .unwrap_or(&self.q)
     }
 }
 

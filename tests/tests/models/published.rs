@@ -95,6 +95,21 @@ fn every_transformer_binds_and_runs() {
 }
 
 #[test]
+fn no_tensor_of_a_video_at_720p_passes_the_usual_largest_buffer() {
+    let b = DryRun::wgpu();
+    let bound = transformer("wan", &header("wan-i2v-a14b-Q4_K_M.reconstructed"), &b).unwrap();
+    // 81 frames of 1280 × 720.
+    let grid = Grid {
+        frames: 21,
+        height: 45,
+        width: 80,
+    };
+    step(&b, &*bound.model, grid, false);
+    let largest = b.memory().largest;
+    assert!(largest < 1 << 31, "{largest}");
+}
+
+#[test]
 fn resident_weights_are_the_file_and_at_most_a_page_for_each_matrix() {
     const DRIVER_PAGE: u64 = 2 << 20;
     for (family, name) in [
