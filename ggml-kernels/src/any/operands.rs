@@ -78,6 +78,7 @@ impl<'a> MatrixView<'a, AnyBackend> {
             rows: self.rows,
             cols: self.cols,
             precision: self.precision,
+            may_use_shorts: self.may_use_shorts,
             weights: inner(self.weights)?,
             bias: optional(self.bias)?,
         })

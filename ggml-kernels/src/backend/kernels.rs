@@ -104,6 +104,8 @@ pub struct MatrixView<'a, B: Backend> {
     pub rows: usize,
     pub cols: usize,
     pub precision: Precision,
+    /// As in its [`Placement`].
+    pub may_use_shorts: bool,
     pub weights: &'a B::Weights,
     pub bias: Option<View<'a, B>>,
 }

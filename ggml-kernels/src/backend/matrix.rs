@@ -11,7 +11,7 @@ use crate::Cancel;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
-    /// Decoded weights times the activations as they are, as in a dense model.
+    /// Decoded weights times the activations, with no more error than a dense model has.
     #[default]
     Exact,
     /// 8-bit integer arithmetic, which adds about 1% of error to each matmul. CUDA also attends in 8 bits, and some CPUs in 16.

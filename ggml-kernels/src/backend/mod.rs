@@ -536,6 +536,7 @@ impl<B: Backend> Matrix<B> {
             rows: self.rows(),
             cols: self.cols(),
             precision: self.precision(),
+            may_use_shorts: self.0.may_use_shorts,
             weights: &self.0.weights,
             bias: self.0.bias.as_ref().map(Tensor::view),
         }

@@ -17,8 +17,8 @@ use super::rows::{Rows, RowsMut, SharedRows};
 use super::shorts::{FULL_LENGTH, round_rows};
 use super::simd::{Isa, LINE, dispatch, prefetch};
 use super::softmax::{self, Columns, MAX_WEIGHT};
-use super::stack::Stack;
 use super::tile::{Merge, ROWS, transpose};
+use super::tile_column::TileColumn;
 use super::workers::{Needs, Stop, Workers, carve};
 use crate::Attention;
 
@@ -312,7 +312,7 @@ impl State<'_> {
         let at = self.column(queries.start);
         let depth = self.floats_for(self.size);
         let scratch = &mut self.scratch;
-        let stack = Stack {
+        let tiles = TileColumn {
             inputs: Rows {
                 values: scratch.keys,
                 count: keys.len(),
@@ -326,12 +326,12 @@ impl State<'_> {
             merge: Merge::Overwrite,
         };
         match self.ints {
-            true => stack.multiply_shorts(
+            true => tiles.multiply_shorts(
                 self.isa,
                 scratch.key_scales,
                 &scratch.query_scales[queries.start..],
             ),
-            false => stack.multiply(self.isa),
+            false => tiles.multiply(self.isa),
         }
     }
 
@@ -388,7 +388,7 @@ impl State<'_> {
         } else {
             Merge::Rescale(&fading)
         };
-        let stack = Stack {
+        let tiles = TileColumn {
             inputs: Rows {
                 values: scratch.values,
                 count: self.size,
@@ -402,8 +402,8 @@ impl State<'_> {
             merge,
         };
         match self.ints {
-            true => stack.multiply_shorts(isa, scratch.value_scales, &weight_scales),
-            false => stack.multiply(isa),
+            true => tiles.multiply_shorts(isa, scratch.value_scales, &weight_scales),
+            false => tiles.multiply(isa),
         }
     }
 

@@ -61,8 +61,7 @@ impl Footprint for Machine {
                         work.parts,
                         work.updates.iter().any(Update::has_products),
                     ),
-                    k_quants: KQuants::of(work.parts)
-                        .filter(|_| !work.updates.iter().any(Update::amends)),
+                    k_quants: KQuants::of(work.parts, work.updates.iter().any(Update::amends)),
                     rank: work.updates.iter().map(Update::rank).sum(),
                     normed: work.normed,
                 };

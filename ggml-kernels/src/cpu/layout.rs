@@ -11,7 +11,7 @@ use super::tile::{IntTile, ROWS, transpose};
 pub enum Layout {
     /// Each column of weights has a lane of its own, and the inputs stay where they are. See
     /// [`tile`](super::tile).
-    Lanes(Isa),
+    Transposed(Isa),
     /// See [`pair_tile`].
     #[cfg(target_arch = "aarch64")]
     Pairs(I8mm),
@@ -23,14 +23,14 @@ impl Layout {
         match isa {
             #[cfg(target_arch = "aarch64")]
             Isa::Neon(_, _, Some(i8mm)) => Self::Pairs(i8mm),
-            _ => Self::Lanes(isa),
+            _ => Self::Transposed(isa),
         }
     }
 
     /// Moves `len` floats of each of a line of `staged` columns, `stride` apart, into `panel`.
     pub fn fill_panel(self, staged: &[f32], stride: usize, len: usize, panel: &mut [f32]) {
         match self {
-            Self::Lanes(isa) => transpose(isa, staged, stride, len, panel, isa.panel()),
+            Self::Transposed(isa) => transpose(isa, staged, stride, len, panel, isa.panel()),
             #[cfg(target_arch = "aarch64")]
             Self::Pairs(i8mm) => pair_tile::pair_weights(i8mm, staged, stride, len, panel),
         }
@@ -41,7 +41,7 @@ impl Layout {
     #[inline(always)]
     pub fn arrange<'a>(self, inputs: [&'a [f32]; ROWS], spare: &'a mut [f32]) -> [&'a [f32]; ROWS] {
         match self {
-            Self::Lanes(_) => inputs,
+            Self::Transposed(_) => inputs,
             #[cfg(target_arch = "aarch64")]
             Self::Pairs(i8mm) => pair_tile::pair_inputs(i8mm, inputs, spare),
         }
@@ -50,7 +50,7 @@ impl Layout {
     #[inline(always)]
     pub fn multiply_codes(self, tile: IntTile<'_, '_>) {
         match self {
-            Self::Lanes(isa) => isa.run(tile),
+            Self::Transposed(isa) => isa.run(tile),
             #[cfg(target_arch = "aarch64")]
             Self::Pairs(i8mm) => pair_tile::multiply(i8mm, tile),
         }

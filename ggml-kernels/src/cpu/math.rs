@@ -132,6 +132,16 @@ pub fn length(isa: Isa, values: &[f32]) -> f32 {
     squared.sqrt() as f32
 }
 
+/// `1 / scale`, or zero where that would not be finite. What has a scale of zero then stays zero.
+#[inline(always)]
+pub fn inverse(scale: f32) -> f32 {
+    if scale.is_normal() {
+        scale.recip()
+    } else {
+        0.0
+    }
+}
+
 /// The greatest magnitude among `values`, or NaN if there is one.
 pub fn absmax(isa: Isa, values: &[f32]) -> f32 {
     dispatch!(isa, _ => {

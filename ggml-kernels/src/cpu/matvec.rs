@@ -8,7 +8,7 @@
 use std::hint::black_box;
 
 use super::codes::{GROUP, GROUPS, Gathered, SUPERBLOCK, Superblock};
-use super::math::ROUNDER;
+use super::math::{ROUNDER, inverse};
 use super::simd::{IntKernel, IntRange, Isa, STRAIGHT_ON, Simd, fetch_ahead, unrolled};
 use crate::format::bytes::blocks;
 use crate::format::{k_quant, legacy};
@@ -62,11 +62,7 @@ pub fn split(range: IntRange, precision: Precision, values: &[f32], out: &mut [f
                 .iter()
                 .fold(0, |max, value| value.abs().to_bits().max(max));
             let scale = f32::from_bits(absmax) / limit;
-            let inverse = if scale.is_normal() {
-                scale.recip()
-            } else {
-                0.0
-            };
+            let inverse = inverse(scale);
             let mut integers = values.map(|value| (value * inverse + ROUNDER - ROUNDER) as i32);
             split.scales[group] = scale;
             split.sums[group] = scale * integers.iter().sum::<i32>() as f32;

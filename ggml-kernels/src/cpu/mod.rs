@@ -1,11 +1,16 @@
 //! The CPU backend. Activations are F32, and weights are read from the caller's bytes, never
 //! copied.
 //!
-//! `simd` holds all that is particular to an instruction set, and `tile` the one multiplying loop
-//! that is built from it. `gemm` blocks that loop for the caches on behalf of `linear` and `conv`;
-//! `attention` and `winograd` drive it directly. `strassen` makes a large `linear` out of smaller
-//! matmuls. A single token has no use for tiles, and goes to `matvec`. Only Arm's i8mm needs a
-//! `layout` and a tile of its own. `operations` is the way in.
+//! `operations` is the way in. `simd` holds all that is particular to an instruction set, and
+//! `tile` the one multiplying loop that is built from it. Only Arm's i8mm needs a `layout` and a
+//! tile of its own.
+//!
+//! | Operation | Its way to the tile |
+//! |---|---|
+//! | `linear` | `gemm`, which blocks the loop for the caches. Weights come through `lanes`, or row by row through `unpack`. A large exact one is first made into cheaper matmuls, by `remainder` or `strassen` |
+//! | `linear` of one token | none: `matvec` |
+//! | `conv` | `winograd`, or `gemm` |
+//! | `attention` | `tile_column` |
 
 mod adapters;
 mod attention;
@@ -33,10 +38,10 @@ mod rows;
 mod shorts;
 mod simd;
 mod softmax;
-mod stack;
 mod strassen;
 mod sync;
 mod tile;
+mod tile_column;
 mod unpack;
 mod views;
 mod weights;

@@ -77,9 +77,9 @@ impl Kernels for Cpu {
         Ok(values)
     }
 
-    fn load_weights(&self, parts: &[Packed], placement: Placement) -> Result<Weights> {
+    fn load_weights(&self, parts: &[Packed], _: Placement) -> Result<Weights> {
         parts.iter().try_for_each(Packed::require_data)?;
-        Ok(Weights::new(parts, placement.may_use_shorts))
+        Ok(Weights::new(parts))
     }
 
     fn load_updates(&self, weights: &Weights, updates: &[Update]) -> Result<()> {
@@ -163,14 +163,16 @@ impl Operations<Self> for Cpu {
             inputs: matrix.cols,
             outputs: matrix.rows,
             precision: matrix.precision,
-            may_use_shorts: matrix.weights.may_use_shorts,
+            may_use_shorts: matrix.may_use_shorts,
             decodes_quickly: decode_quickly(
                 self.machine.isa,
                 &adapted.parts,
                 adapted.adapters.iter().any(Adapters::has_products),
             ),
-            k_quants: KQuants::of(&adapted.parts)
-                .filter(|_| !adapted.adapters.iter().any(Adapters::amends)),
+            k_quants: KQuants::of(
+                &adapted.parts,
+                adapted.adapters.iter().any(Adapters::amends),
+            ),
             rank: adapted.rank(),
             normed: fused.norm.is_some(),
         };

@@ -10,6 +10,8 @@
 //! Weights are paired as they are packed, and inputs once for all the panels of a block, which
 //! leaves no shuffles in the loop. The results are those of [`tile`](super::tile), bit for bit.
 
+use std::convert::identity;
+
 use super::simd::{I8mm, LINE, Simd, prefetch_at};
 use super::tile::{IntTile, ROWS};
 
@@ -71,15 +73,18 @@ pub fn multiply(i8mm: I8mm, int_tile: IntTile<'_, '_>) {
 
     let col_scales = &int_tile.col_scales[..LINE];
     let row_scales = &int_tile.row_scales[..ROWS];
-    let finished = |row: usize, vector: usize| {
-        let pairs = &sums[row / 2];
-        let ints = simd.interleave_halves(pairs[2 * vector], pairs[2 * vector + 1])[row % 2];
-        let scale = simd.mul(
-            simd.splat(row_scales[row]),
-            simd.load(&col_scales[LANES * vector..]),
-        );
-        simd.mul(simd.convert_ints(ints), scale)
-    };
+    let finished = identity(
+        #[inline(always)]
+        |row: usize, vector: usize| {
+            let pairs = &sums[row / 2];
+            let ints = simd.interleave_halves(pairs[2 * vector], pairs[2 * vector + 1])[row % 2];
+            let scale = simd.mul(
+                simd.splat(row_scales[row]),
+                simd.load(&col_scales[LANES * vector..]),
+            );
+            simd.mul(simd.convert_ints(ints), scale)
+        },
+    );
     int_tile
         .merge
         .apply::<_, { LINE / LANES }>(simd, tile.sums, tile.stride, finished);

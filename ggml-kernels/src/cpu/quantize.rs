@@ -12,7 +12,7 @@
 use std::hint::black_box;
 use std::ops::Range;
 
-use super::math::{ROUNDER, absmax};
+use super::math::{ROUNDER, absmax, inverse};
 use super::simd::{IntRange, Isa, LINE, Simd, dispatch};
 use crate::packed::convrot;
 
@@ -147,11 +147,7 @@ pub fn quantize_span(isa: Isa, range: IntRange, values: &mut [f32], codes: &mut 
 #[inline(always)]
 fn round(range: IntRange, absmax: f32, values: &[f32], codes: &mut [f32]) -> f32 {
     let scale = absmax / range.limit as f32;
-    let inverse = if scale.is_normal() {
-        scale.recip()
-    } else {
-        0.0
-    };
+    let inverse = inverse(scale);
     let shift = ROUNDER + range.offset as f32;
     let codes = bytemuck::cast_slice_mut::<f32, u8>(codes);
     for (code, value) in codes.iter_mut().zip(values) {

@@ -89,7 +89,10 @@ pub fn round_lanes(
     panel: &mut [f32],
 ) {
     let half = values.len() / 2;
-    let halves = [lanes.from(values.start), lanes.from(values.start + half)];
+    let halves = [
+        lanes.starting_at(values.start),
+        lanes.starting_at(values.start + half),
+    ];
     dispatch!(isa, simd => {
         let rounder = simd.splat(ROUNDER);
         lanes::join(simd, halves, half, panel, #[inline(always)] |lane, [low, high]| {

@@ -13,9 +13,10 @@ use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
+use super::codes::SUPERBLOCK;
 use super::gemm::{Block, Blocking, Finish, Line, STEP, WeightRows};
 use super::lanes::{self, Lanes};
-use super::math::{combine, length};
+use super::math::{combine, inverse, length};
 use super::rows::{Rows, RowsMut};
 use super::simd::{Isa, LINE, Simd, Upcoming, dispatch};
 use super::tile::ROWS;
@@ -27,8 +28,6 @@ const FEWEST_TOKENS: usize = 512;
 const FEWEST_CHANNELS: usize = 2048;
 /// The tokens are taken a *chunk* at a time, so that their sums take bounded memory.
 const MOST_PAIRS: usize = 576;
-/// Half of the depth is a multiple of this, as every format's block divides it.
-const SUPERBLOCK: usize = 256;
 
 /// A quarter of an operand, with its sign.
 #[derive(Clone, Copy)]
@@ -109,7 +108,7 @@ pub struct Strassen {
     tokens: usize,
     outputs: usize,
     inputs: usize,
-    /// The depth of a quarter.
+    /// The depth of a quarter: whole superblocks, which every format's block divides.
     half: usize,
 }
 
@@ -355,11 +354,15 @@ impl WeightRows for SummedWeights<'_, '_> {
     }
 
     fn fill(&self, mut line: Line<'_>, span: Range<usize>) {
+        if !line.is_whole() {
+            return line.decode_rows(self, span);
+        }
         let coded = |term| {
             let (row, start) = self.locate(term, line.cols.start, span.start);
-            let weights = self.task.operands.weights;
-            line.is_whole()
-                .then(|| weights.coded(row, start..start + span.len()))?
+            self.task
+                .operands
+                .weights
+                .coded(row, start..start + span.len())
         };
         // A lone term is its own partner, and is not decoded twice.
         let first = self.terms[0];
@@ -376,7 +379,7 @@ impl WeightRows for SummedWeights<'_, '_> {
         if self.terms.len() == 1 {
             return dispatch!(isa, simd => lanes::join(
                 simd,
-                [first.from(0)],
+                [first.starting_at(0)],
                 span.len(),
                 line.panel,
                 #[inline(always)]
@@ -386,7 +389,7 @@ impl WeightRows for SummedWeights<'_, '_> {
         let second = Lanes::new(isa, &second_codes, &mut line.staging);
         dispatch!(isa, simd => lanes::join(
             simd,
-            [first.from(0), second.from(0)],
+            [first.starting_at(0), second.starting_at(0)],
             span.len(),
             line.panel,
             #[inline(always)]
@@ -402,15 +405,6 @@ impl WeightRows for SummedWeights<'_, '_> {
 fn finished_row(index: usize, pair: usize, block: &Block<'_>) -> Option<usize> {
     let row = 2 * pair + index.checked_sub(PRODUCTS.len() - 2)?;
     (row < block.rows()).then_some(row)
-}
-
-/// Zero for a length of zero, whose results are then exactly zero too.
-fn inverse(length: f32) -> f32 {
-    if length.is_normal() {
-        length.recip()
-    } else {
-        0.0
-    }
 }
 
 #[cfg(test)]

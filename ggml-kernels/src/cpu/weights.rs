@@ -15,8 +15,6 @@ use crate::{Format, Packed, Precision};
 /// runs.
 pub struct Weights {
     current: Mutex<Arc<Adapted>>,
-    /// As in its `Placement`.
-    pub may_use_shorts: bool,
 }
 
 /// A matrix with one set of adapters.
@@ -31,10 +29,9 @@ pub struct Adapted {
 }
 
 impl Weights {
-    pub fn new(parts: &[Packed], may_use_shorts: bool) -> Self {
+    pub fn new(parts: &[Packed]) -> Self {
         Self {
             current: Mutex::new(Adapted::new(parts, Vec::new())),
-            may_use_shorts,
         }
     }
 

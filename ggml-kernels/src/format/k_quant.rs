@@ -78,6 +78,9 @@ pub(crate) struct Q3_K {
 }
 
 impl Q3_K {
+    /// The code that stands for zero.
+    pub const CENTRE: u8 = 4;
+
     #[inline(always)]
     pub fn third_bit_place(group: usize) -> Place {
         Place {
@@ -100,7 +103,7 @@ impl Q3_K {
             for (i, out) in out.iter_mut().enumerate() {
                 let low = Place::of_two_bits(group).read(&self.low_bits, i, 2);
                 let third = Self::third_bit_place(group).read(&self.third_bits, i, 1);
-                *out = scale * ((low | third << 2) - 4) as f32;
+                *out = scale * ((low | third << 2) - i32::from(Self::CENTRE)) as f32;
             }
         }
     }
@@ -218,6 +221,9 @@ pub(crate) struct Q6_K {
 }
 
 impl Q6_K {
+    /// The code that stands for zero.
+    pub const CENTRE: u8 = 32;
+
     /// Each half of the superblock has 64 bytes.
     #[inline(always)]
     pub fn nibble_place(group: usize) -> Place {
@@ -234,7 +240,7 @@ impl Q6_K {
             for (i, out) in out.iter_mut().enumerate() {
                 let low = Self::nibble_place(group).read(&self.nibbles, i, 4);
                 let high = Place::of_two_bits(group).read(&self.high_bits, i, 2);
-                *out = scale * ((low | high << 4) - 32) as f32;
+                *out = scale * ((low | high << 4) - i32::from(Self::CENTRE)) as f32;
             }
         }
     }

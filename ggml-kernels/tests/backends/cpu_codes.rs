@@ -2,8 +2,8 @@
 //! K-quants exactly in integers.
 
 use ggml_kernels::{
-    Activation, Adapter, Backend, Cpu, Element, Format, Linear, Norm, Output, Packed, Precision,
-    Result, Role, Tensor,
+    Activation, Adapter, Backend, Cpu, Element, Format, InstructionSet, Linear, Norm, Output,
+    Packed, Precision, Result, Role, Tensor,
 };
 
 use crate::grid::{Grid, Random};
@@ -93,7 +93,8 @@ fn outlier_tokens_and_channels_cost_nothing() {
     });
     let scaled = x.map(|x, token, _| x * token_scale(token));
     let weights = random.grid(32, 512, 1.0);
-    // Rounding beside a channel that no output reads would leave the others too few bits.
+    // Rounding beside a channel that no output reads would leave the others too few bits. Its
+    // column has a boost, which keeps the matrix in floats.
     let unread = weights.map(|weight, _, col| if col == OUTLIER { 0.0 } else { weight });
 
     for parts in [
@@ -114,6 +115,45 @@ fn outlier_tokens_and_channels_cost_nothing() {
                 &expected,
             );
         }
+    }
+}
+
+/// The column has no boost, since the even rows read it. The odd rows' results are 200 times
+/// smaller, and their errors need not be.
+#[test]
+fn rows_that_ignore_an_outlier_err_no_more_than_those_that_read_it() {
+    const OUTLIER: usize = 300;
+    let mut random = Random(7);
+    let x = random
+        .grid(TOKENS, 512, 1.0)
+        .map(|x, _, col| if col == OUTLIER { 4096.0 } else { x });
+    let weights = random.grid(32, 512, 1.0).map(|weight, row, col| match col {
+        OUTLIER => 2.0 * f64::from(row % 2 == 0),
+        _ => weight,
+    });
+    let parts = [weights.packed(Format::Q6_K)];
+    let expected = x.times(&Grid::decoded(&parts));
+    for subject in cpus() {
+        subject.check((), &times(&subject, &x, &parts), &expected);
+    }
+}
+
+/// Or the tests above would all be of floats.
+#[test]
+fn integers_are_taken_with_vnni_and_enough_tokens() {
+    let mut random = Random(8);
+    let parts = [random.weights(Format::Q4_K, 32, 256)];
+    let many = random.grid(TOKENS, 256, 1.0);
+    let few = Grid::from_fn(100, 256, |token, col| many.at(token, col));
+    for subject in cpus() {
+        let cpu = &subject.backend;
+        let [of_many, of_few] =
+            [&many, &few].map(|x| cpu.download(&times(&subject, x, &parts)).unwrap());
+        let has_vnni = matches!(
+            cpu.instruction_set(),
+            InstructionSet::AvxVnni | InstructionSet::Avx512Vnni
+        );
+        assert_eq!(!of_many.starts_with(&of_few), has_vnni, "{cpu:?}");
     }
 }
 

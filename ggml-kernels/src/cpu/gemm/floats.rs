@@ -27,7 +27,7 @@ impl Block<'_> {
             return self.finish_rows(0..self.rows, finish);
         }
         let isa = self.isa;
-        let layout = Layout::Lanes(isa);
+        let layout = Layout::Transposed(isa);
         for start in (0..depth).step_by(STEP) {
             let step = start..depth.min(start + STEP);
             self.pack(|line| weights.fill(line, step.clone()));

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::block::{Block, Finish};
 use super::weight_rows::{Line, WeightRows};
-use crate::cpu::lanes::Lanes;
 use crate::cpu::layout::Layout;
 use crate::cpu::quantize::{copy_codes, quantize_span, quantized_span, spans};
 use crate::cpu::rows::Rows;
@@ -68,13 +67,13 @@ impl Block<'_> {
         }
     }
 
-    /// Adds `inputs · weightsᵀ` in 16-bit integers, with a scale for every `per_scale` values.
+    /// Adds `inputs · weightsᵀ` in 16-bit integers, with a scale for every `values_per_scale` values.
     /// Each row of `inputs` is `depth` values in [spans](shorts::span). `fill(line, span)` packs
     /// the weights.
     pub fn add_short_matmul(
         &mut self,
         depth: usize,
-        per_scale: usize,
+        values_per_scale: usize,
         inputs: Rows<'_>,
         fill: &dyn Fn(Line<'_>, Range<usize>),
         finish: Option<Finish<'_>>,
@@ -94,8 +93,8 @@ impl Block<'_> {
                             col_scales: &[f32],
                             tile: &mut Tile<'_>,
                             merge: Merge<'_>| {
-                for (part, first) in (0..span.len()).step_by(per_scale).enumerate() {
-                    let floats = first / 2..span.len().min(first + per_scale) / 2;
+                for (part, first) in (0..span.len()).step_by(values_per_scale).enumerate() {
+                    let floats = first / 2..span.len().min(first + values_per_scale) / 2;
                     let upcoming = tile.upcoming.map(|row| row.skip(floats.start));
                     isa.run_shorts(IntTile {
                         tile: &mut tile.part(floats, width, &upcoming),
@@ -105,36 +104,20 @@ impl Block<'_> {
                         merge: if part == 0 { merge } else { Merge::Add },
                     });
                 }
-                // The next rows' scales lie just before their codes.
+                // Some tiles fetch the next rows' codes, just before which their scales lie.
                 tile.upcoming
                     .iter()
                     .for_each(|row| row.fetch_previous_line());
             };
             let finish = finish.filter(|_| span.end == depth);
             self.sweep(
-                Layout::Lanes(isa),
+                Layout::Transposed(isa),
                 &|row| input(row).codes,
                 finish,
                 scales,
                 multiply,
             );
         }
-    }
-}
-
-impl Line<'_> {
-    /// Fills it with the values `span` of `weights` as 16-bit integers, with one scale a column.
-    pub fn round_to_shorts(mut self, weights: &dyn WeightRows, span: Range<usize>) {
-        let isa = self.isa;
-        if let Some(coded) = self.coded(weights, span.clone()) {
-            let lanes = Lanes::new(isa, &coded, &mut self.staging);
-            return shorts::round_line(isa, &lanes, self.panel, self.scales);
-        }
-        self.stage_rows(Layout::Lanes(isa), span.len() / 2, |col, staged, spare| {
-            let decoded = &mut spare[..span.len()];
-            weights.decode(col, span.start, decoded);
-            shorts::round_span(isa, decoded, staged)
-        });
     }
 }
 

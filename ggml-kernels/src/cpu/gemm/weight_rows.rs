@@ -13,6 +13,8 @@ pub const STEP: usize = SPAN / 4;
 const _: () = assert!(shorts::SPAN == 2 * STEP);
 /// One line longer than a step, so that the staged rows do not compete for the same cache sets.
 pub const STAGING_STRIDE: usize = STEP + LINE;
+// The most that goes through lanes at once is a span of shorts, or a step of two terms.
+const _: () = assert!(Lanes::scratch(2 * STEP) <= LINE * STAGING_STRIDE);
 
 /// The weights of a block, one row for each of its columns.
 pub trait WeightRows {
@@ -40,7 +42,7 @@ pub trait WeightRows {
         let lanes = Lanes::new(isa, &coded, &mut staging);
         dispatch!(isa, simd => lanes::join(
             simd,
-            [lanes.from(0)],
+            [lanes.starting_at(0)],
             span.len(),
             panel,
             #[inline(always)]
@@ -92,17 +94,37 @@ impl Line<'_> {
         weights: &'w (impl WeightRows + ?Sized),
         span: Range<usize>,
     ) -> Option<Coded<'w>> {
-        self.is_whole()
-            .then(|| weights.coded(self.cols.start, span))?
+        if !self.is_whole() {
+            return None;
+        }
+        weights.coded(self.cols.start, span)
     }
 
     /// [`WeightRows::fill`] the way that is open to any weights.
     pub fn decode_rows(self, weights: &(impl WeightRows + ?Sized), span: Range<usize>) {
-        let layout = Layout::Lanes(self.isa);
+        let layout = Layout::Transposed(self.isa);
         self.stage_rows(layout, span.len(), |col, staged, _| {
             weights.decode(col, span.start, staged);
             1.0
         });
+    }
+
+    /// Fills it with the values `span` of `weights` as 16-bit integers, with one scale a column.
+    pub fn round_to_shorts(mut self, weights: &dyn WeightRows, span: Range<usize>) {
+        let isa = self.isa;
+        if let Some(coded) = self.coded(weights, span.clone()) {
+            let lanes = Lanes::new(isa, &coded, &mut self.staging);
+            return shorts::round_line(isa, &lanes, self.panel, self.scales);
+        }
+        self.stage_rows(
+            Layout::Transposed(isa),
+            span.len() / 2,
+            |col, staged, spare| {
+                let decoded = &mut spare[..span.len()];
+                weights.decode(col, span.start, decoded);
+                shorts::round_span(isa, decoded, staged)
+            },
+        );
     }
 
     /// Fills it with `len` floats a column. `stage(col, staged, spare)` writes those and returns

@@ -152,5 +152,5 @@ macro_rules! scaled_by_runs {
 }
 
 scaled_by_runs!(Q2_K, None);
-scaled_by_runs!(Q3_K, Some(4.0));
-scaled_by_runs!(Q6_K, Some(32.0));
+scaled_by_runs!(Q3_K, Some(Q3_K::CENTRE.into()));
+scaled_by_runs!(Q6_K, Some(Q6_K::CENTRE.into()));

@@ -14,15 +14,21 @@ const STAGED_FLOATS: usize = LINE * STAGED_WORDS;
 /// Transposed rows, from which any run of values can be decoded.
 pub struct Lanes<'a> {
     superblocks: &'a mut [[[f32; LINE]; STAGED_WORDS]],
-    /// Of each superblock.
+    /// How many scales a superblock has: 8 or 16.
     scales: usize,
+    /// The stored bytes of the rows that are likely to be decoded next.
     next: [Upcoming; LINE],
-    /// The floats of those that are fetched for each superblock.
+    /// A stored superblock's size, counted in floats as [`Upcoming`] is.
     pace: usize,
 }
 
 impl<'a> Lanes<'a> {
-    /// Keeps [`STAGED_FLOATS`] of `scratch` for each superblock, and borrows as many again.
+    /// The floats of scratch for rows of `len` values, whether in one `Lanes` or shared among several.
+    pub const fn scratch(len: usize) -> usize {
+        (len / SUPERBLOCK + 1) * STAGED_FLOATS
+    }
+
+    /// Keeps the front of `scratch`, and borrows one more superblock's worth.
     pub fn new(isa: Isa, coded: &Coded<'_>, scratch: &mut &'a mut [f32]) -> Self {
         let words = carve(scratch, coded.superblocks() * STAGED_FLOATS);
         let staged = &mut scratch[..STAGED_FLOATS];
@@ -46,8 +52,8 @@ impl<'a> Lanes<'a> {
     }
 
     /// Its values from `start` on, which is a multiple of [`RUN`].
-    pub fn from(&self, start: usize) -> Term<'_> {
-        Term { lanes: self, start }
+    pub fn starting_at(&self, start: usize) -> Operand<'_> {
+        Operand { lanes: self, start }
     }
 
     /// Makes the values of superblock number `index` be `scale · (code - centre)`.
@@ -105,13 +111,14 @@ impl<'a> Lanes<'a> {
         let count = self.superblocks.len();
         let row = self.next[run / count];
         row.part(run % count * self.pace, self.pace).fetch_all();
+        // A row need not start on a cache line, so its end may lie on one more.
         row.fetch(row.floats - 1);
     }
 }
 
 /// One operand of [`join`].
 #[derive(Clone, Copy)]
-pub struct Term<'a> {
+pub struct Operand<'a> {
     lanes: &'a Lanes<'a>,
     start: usize,
 }
@@ -145,8 +152,8 @@ impl<S: Simd> Run<'_, S> {
     }
 }
 
-/// Fills `len` rows of a line of `panel`. Each vector is `join(its first lane, values)`, with the
-/// next value of each of `terms`.
+/// Fills `len` rows of a line of `panel`. Each vector is `joined(its first lane, values)`, with the
+/// next value of each of `operands`.
 #[inline(always)]
 #[allow(
     clippy::needless_range_loop,
@@ -154,30 +161,33 @@ impl<S: Simd> Run<'_, S> {
 )]
 pub fn join<S: Simd, const N: usize>(
     simd: S,
-    terms: [Term<'_>; N],
+    operands: [Operand<'_>; N],
     len: usize,
     panel: &mut [f32],
-    join: impl Fn(usize, [S::Floats; N]) -> S::Floats,
+    joined: impl Fn(usize, [S::Floats; N]) -> S::Floats,
 ) {
     for start in (0..len).step_by(RUN) {
-        for term in terms {
-            term.lanes.fetch_next(term.start + start);
+        for operand in operands {
+            operand.lanes.fetch_next(operand.start + start);
         }
         for lane in (0..LINE).step_by(S::LANES) {
-            let mut runs = [terms[0].lanes.run(simd, terms[0].start + start, lane); N];
-            for term in 1..N {
-                runs[term] = terms[term].lanes.run(simd, terms[term].start + start, lane);
+            let mut runs = [operands[0].lanes.run(simd, operands[0].start + start, lane); N];
+            for operand in 1..N {
+                runs[operand] =
+                    operands[operand]
+                        .lanes
+                        .run(simd, operands[operand].start + start, lane);
             }
             let out = &mut panel[start * S::PANEL + lane..][..(RUN - 1) * S::PANEL + S::LANES];
             unrolled!(word in 0 1 2 3 => {
                 let mut values = [[simd.splat(0.0); N]; WORD];
-                for term in 0..N {
-                    let own = runs[term].word(word);
-                    unrolled!(byte in 0 1 2 3 => values[byte][term] = own[byte]);
+                for operand in 0..N {
+                    let own = runs[operand].word(word);
+                    unrolled!(byte in 0 1 2 3 => values[byte][operand] = own[byte]);
                 }
                 unrolled!(byte in 0 1 2 3 => {
                     let row = WORD * word + byte;
-                    simd.store(join(lane, values[byte]), &mut out[row * S::PANEL..]);
+                    simd.store(joined(lane, values[byte]), &mut out[row * S::PANEL..]);
                 });
             });
         }

@@ -2,14 +2,14 @@
 
 use super::weights::KQuants;
 use crate::cpu::codes::GROUP;
-use crate::cpu::math::{ROUNDER, absmax, length};
+use crate::cpu::math::{ROUNDER, absmax, inverse, length};
 use crate::cpu::quantize::{quantize_inputs, quantized_len};
 use crate::cpu::shorts;
 use crate::cpu::simd::{IntRange, Isa, LINE, STRAIGHT_ON, Simd, dispatch, fetch_ahead, unrolled};
 
 /// How the tokens of one matmul are taken apart. The three parts lie in a row, in that order.
 #[derive(Clone, Copy)]
-pub struct Parts {
+pub struct Split {
     pub isa: Isa,
     pub range: IntRange,
     /// Of a token.
@@ -17,7 +17,7 @@ pub struct Parts {
     pub weights: KQuants,
 }
 
-impl Parts {
+impl Split {
     pub fn sums_at(&self) -> usize {
         shorts::rounded_len(self.cols)
     }
@@ -33,23 +33,27 @@ impl Parts {
 
     /// Writes the parts of `token` to `out`, with `scratch` as long as the token.
     pub fn write(&self, token: &[f32], out: &mut [f32], scratch: &mut [f32]) {
-        let (out, quantized) = out.split_at_mut(self.remainder_at());
-        let (rounded, sums) = out.split_at_mut(self.sums_at());
+        let (front, quantized) = out.split_at_mut(self.remainder_at());
+        let (rounded, sums) = front.split_at_mut(self.sums_at());
         let remainder = &mut scratch[..self.cols];
 
-        let len = self.weights.per_scale();
-        let rounded = shorts::spans_mut(rounded).flat_map(|span| {
-            span.scales
+        let len = self.weights.values_per_scale();
+        let mut start = 0;
+        for span in shorts::spans_mut(rounded) {
+            for (scale, codes) in span
+                .scales
                 .iter_mut()
                 .zip(span.codes.chunks_exact_mut(len / 2))
-        });
-        for (index, (scale, codes)) in rounded.enumerate() {
-            let values = &token[index * len..][..len];
-            let sums = &mut sums[index * len / GROUP..];
-            let remainder = &mut remainder[index * len..][..len];
-            fetch_ahead(bytemuck::cast_slice(values), STRAIGHT_ON);
-            *scale = self.scale_for(values);
-            dispatch!(self.isa, simd => round(simd, values, *scale, codes, sums, remainder));
+            {
+                let values = &token[start..][..len];
+                fetch_ahead(bytemuck::cast_slice(values), STRAIGHT_ON);
+                *scale = self.scale_for(values);
+
+                let own_sums = &mut sums[start / GROUP..];
+                let own_remainder = &mut remainder[start..];
+                dispatch!(self.isa, simd => round(simd, values, *scale, codes, own_sums, own_remainder));
+                start += len;
+            }
         }
         quantize_inputs(self.isa, self.range, remainder, quantized);
     }
@@ -73,13 +77,8 @@ fn round<S: Simd>(
     sums: &mut [f32],
     remainder: &mut [f32],
 ) {
-    let inverse = if scale.is_normal() {
-        scale.recip()
-    } else {
-        0.0
-    };
+    let inverse = simd.splat(inverse(scale));
     let scale = simd.splat(scale);
-    let inverse = simd.splat(inverse);
     let rounder = simd.splat(ROUNDER);
     let zero = simd.splat(0.0);
     // Each value of the first half is paired with its counterpart in the second.

@@ -1,4 +1,4 @@
-//! A K-quant's matmul in integers, to the accuracy of F32, with three quarters of its instructions.
+//! A K-quant's matmul in integers, about as accurate as F32, with 78% of its multiplications.
 //!
 //! Within a superblock, a weight is `unit · integer + offset`. The integer fits 16 bits, and the
 //! offset is the same for a group of 32. So only the inputs have to be rounded, and what that
@@ -11,7 +11,9 @@
 //!                  + remainder · weights           in 8 bits, as in `fast`     1/4
 //! ```
 //!
-//! The remainder is about 10⁻⁴ of the inputs or less, and its matmul errs by a hundredth.
+//! What remains of a value is at most 2⁻¹⁵ of its superblock's length, and the last matmul errs by a
+//! hundredth. So a result errs by about 10⁻⁶ of the token's length times a typical weight of its row,
+//! as with [Strassen's method](super::strassen), even if that row ignores the token's largest value.
 
 mod inputs;
 mod plan;

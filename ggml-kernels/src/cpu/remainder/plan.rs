@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::inputs::Parts;
+use super::inputs::Split;
 use super::weights::{KQuants, decode_offsets, fill_with_integers};
 use crate::cpu::codes::GROUP;
 use crate::cpu::columns::Columns;
@@ -19,7 +19,7 @@ const MOST_TOKENS: usize = 2304;
 #[derive(Clone, Copy)]
 pub struct Remainder {
     machine: Machine,
-    parts: Parts,
+    split: Split,
     tokens: usize,
     outputs: usize,
 }
@@ -34,7 +34,7 @@ impl Remainder {
         outputs: usize,
     ) -> Option<Self> {
         let isa = machine.isa;
-        let parts = Parts {
+        let split = Split {
             isa,
             range: isa.int_range()?,
             cols: inputs,
@@ -42,7 +42,7 @@ impl Remainder {
         };
         (isa.has_vnni() && tokens >= FEWEST_TOKENS).then_some(Self {
             machine,
-            parts,
+            split,
             tokens,
             outputs,
         })
@@ -61,12 +61,12 @@ impl Remainder {
 
     pub fn needs(&self) -> Needs {
         let for_a_token = Needs {
-            private: self.parts.cols,
+            private: self.split.cols,
             shared: 0,
         };
         let for_chunks = self.chunks().map(|(tokens, blocking)| Needs {
             private: blocking.scratch(),
-            shared: tokens.len() * self.parts.len(),
+            shared: tokens.len() * self.split.len(),
         });
         for_chunks.fold(for_a_token, Needs::max)
     }
@@ -78,9 +78,9 @@ impl Remainder {
         x: Rows<'_>,
         to: &'a mut [f32],
     ) -> Rows<'a> {
-        let len = self.parts.len();
+        let len = self.split.len();
         workers.each_row(RowsMut::dense(to, x.count, len), |row, out, scratch| {
-            self.parts.write(x.row(row), out, scratch)
+            self.split.write(x.row(row), out, scratch)
         });
         Rows::dense(to, x.count, len)
     }
@@ -93,23 +93,24 @@ impl Remainder {
         columns: &Columns<'_>,
         finish: Finish<'_>,
     ) {
-        let Parts {
+        let Split {
             range,
             cols: depth,
             weights,
             ..
-        } = self.parts;
-        let remainders = tokens.skip(0, self.parts.remainder_at());
+        } = self.split;
+        let remainders = tokens.skip(0, self.split.remainder_at());
         block.add_int_matmul(range, depth, remainders, columns, None);
 
         if weights.has_offsets {
-            let sums = tokens.skip(0, self.parts.sums_at());
+            let sums = tokens.skip(0, self.split.sums_at());
             let offsets = |col, first, out: &mut [f32]| decode_offsets(columns, col, first, out);
             block.add_matmul(depth / GROUP, &|row| sums.row(row), &offsets, None);
         }
 
-        let per_scale = weights.per_scale();
-        let integers = |line: Line<'_>, span| fill_with_integers(line, columns, span, per_scale);
-        block.add_short_matmul(depth, per_scale, tokens, &integers, Some(finish));
+        let values_per_scale = weights.values_per_scale();
+        let integers =
+            |line: Line<'_>, span| fill_with_integers(line, columns, span, values_per_scale);
+        block.add_short_matmul(depth, values_per_scale, tokens, &integers, Some(finish));
     }
 }

@@ -9,6 +9,7 @@ use crate::cpu::codes::{GROUP, GROUPS, SUPERBLOCK, Superblock};
 use crate::cpu::columns::Columns;
 use crate::cpu::gemm::Line;
 use crate::cpu::lanes::Lanes;
+use crate::cpu::math::inverse;
 use crate::cpu::shorts;
 use crate::cpu::simd::{Isa, LINE, STRAIGHT_ON, Simd, dispatch, fetch_ahead};
 use crate::format::bytes::{blocks, bytes_at};
@@ -35,7 +36,7 @@ impl Integers {
     fn of(format: Format) -> Option<Self> {
         Some(match format {
             Format::Q3_K => Self {
-                centre: 4.0,
+                centre: Q3_K::CENTRE.into(),
                 largest_scale: 32.0,
                 unit_at: offset_of!(Q3_K, unit),
                 offsets: None,
@@ -53,7 +54,7 @@ impl Integers {
                 offsets: Some(write_offsets::<[u8; 32]>),
             },
             Format::Q6_K => Self {
-                centre: 32.0,
+                centre: Q6_K::CENTRE.into(),
                 largest_scale: 128.0,
                 unit_at: offset_of!(Q6_K, unit),
                 offsets: None,
@@ -72,8 +73,12 @@ pub struct KQuants {
 }
 
 impl KQuants {
-    /// `None` unless all of `parts` are such, in whole lines of rows.
-    pub fn of(parts: &[Packed]) -> Option<Self> {
+    /// `None` unless all of `parts` are such, in whole lines of rows, and no adapter has `amended`
+    /// their values.
+    pub fn of(parts: &[Packed], amended: bool) -> Option<Self> {
+        if amended {
+            return None;
+        }
         let mut all = Self {
             largest: 0.0,
             has_offsets: false,
@@ -90,9 +95,10 @@ impl KQuants {
 
     /// The values whose products are summed as integers, and so share a scale. Q6_K's integers are
     /// so large that a whole superblock would leave the inputs too few bits.
-    pub(super) fn per_scale(self) -> usize {
+    pub(super) fn values_per_scale(self) -> usize {
         const HALF: usize = SUPERBLOCK / 2;
         const { assert!(shorts::SPAN / HALF <= shorts::MOST_SCALES) };
+        // Integers of 10 bits and a sign leave the inputs about 13.
         if self.largest < 1024.0 {
             SUPERBLOCK
         } else {
@@ -103,7 +109,7 @@ impl KQuants {
     /// The Euclidean length up to which that many inputs cannot overflow a sum, by the
     /// Cauchy-Schwarz inequality. Rounding adds at most half of `root` to it.
     pub(super) fn longest_input(self) -> f32 {
-        let root = (self.per_scale() as f32).sqrt();
+        let root = (self.values_per_scale() as f32).sqrt();
         i32::MAX as f32 / (root * self.largest) - root
     }
 }
@@ -113,7 +119,7 @@ pub fn fill_with_integers(
     mut line: Line<'_>,
     columns: &Columns<'_>,
     span: Range<usize>,
-    per_scale: usize,
+    values_per_scale: usize,
 ) {
     let isa = line.isa;
     let width = isa.panel();
@@ -127,16 +133,22 @@ pub fn fill_with_integers(
         let mut inverses = [0.0; LINE];
         dispatch!(isa, _ => {
             lanes.centre_codes(index, integers.centre);
-            for ((half, unit), inverse) in halves.iter().zip(&mut units).zip(&mut inverses) {
+            for ((half, unit), factor) in halves.iter().zip(&mut units).zip(&mut inverses) {
                 *unit = half.get();
-                *inverse = if unit.is_normal() { unit.recip() } else { 0.0 };
+                *factor = inverse(*unit);
             }
         });
-        for start in (index * SUPERBLOCK..(index + 1) * SUPERBLOCK).step_by(per_scale) {
-            line.scales[start / per_scale * width..][..LINE].copy_from_slice(&units);
+        for start in (index * SUPERBLOCK..(index + 1) * SUPERBLOCK).step_by(values_per_scale) {
+            line.scales[start / values_per_scale * width..][..LINE].copy_from_slice(&units);
             // Dividing by the unit errs by far less than a half, so rounding gives the very integer.
             let panel = &mut line.panel[start / 2 * width..];
-            shorts::round_lanes(isa, &lanes, start..start + per_scale, &inverses, panel);
+            shorts::round_lanes(
+                isa,
+                &lanes,
+                start..start + values_per_scale,
+                &inverses,
+                panel,
+            );
         }
     }
 }

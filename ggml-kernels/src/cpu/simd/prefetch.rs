@@ -78,6 +78,7 @@ impl Upcoming {
         request::<false>(self.part(index, 1).as_ptr().cast());
     }
 
+    /// Fetches the cache line that ends where these floats start.
     #[inline(always)]
     pub fn fetch_previous_line(self) {
         request::<false>(self.as_ptr().wrapping_sub(1).cast());

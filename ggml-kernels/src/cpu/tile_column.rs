@@ -5,7 +5,7 @@ use super::simd::{Isa, Upcoming};
 use super::tile::{IntTile, Merge, ROWS, Tile, strip};
 
 /// As a [`Tile`], with any number of rows.
-pub struct Stack<'a> {
+pub struct TileColumn<'a> {
     pub inputs: Rows<'a>,
     /// One of these is fetched for each row of the inputs.
     pub upcoming: Option<Rows<'a>>,
@@ -16,7 +16,7 @@ pub struct Stack<'a> {
     pub merge: Merge<'a>,
 }
 
-impl Stack<'_> {
+impl TileColumn<'_> {
     pub fn multiply(self, isa: Isa) {
         let merge = self.merge;
         self.each_tile(isa.panel(), |_, tile| tile.multiply(isa, merge));
