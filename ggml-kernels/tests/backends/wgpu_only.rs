@@ -201,6 +201,37 @@ fn a_matrix_may_pass_the_largest_buffer_and_a_tensor_may_not() {
 }
 
 #[test]
+#[ignore = "it fills the adapter: run it alone, under `ADAPTER_MIB=512 .ci/on-lavapipe`"]
+fn a_full_adapter_is_one_error_and_works_on() {
+    const COLS: usize = 1 << 16;
+    let subject = adapter("", 4).unwrap();
+    let gpu = &subject.backend;
+    let fill = |rows: usize| {
+        let mut held = Vec::new();
+        let error = (0..100).find_map(|_| {
+            let tensor = gpu.empty(rows, COLS, Element::F32);
+            tensor.map(|tensor| held.push(tensor)).err()
+        });
+        let Some(Error::OutOfMemory {
+            requested, in_use, ..
+        }) = error
+        else {
+            panic!("{error:?}")
+        };
+        assert_eq!(requested, (4 * rows * COLS) as u64);
+        assert_eq!(in_use, requested * held.len() as u64);
+        held.len()
+    };
+    let fitting = fill(400);
+    assert!(fitting >= 3, "{fitting}");
+    // Those buffers now lie idle. None has the size that is wanted next, so they must be given back.
+    assert_eq!(fill(399), fitting);
+
+    let parts = [Random(5).weights(Format::Q8_0, 64, 256)];
+    check_matmul(&subject, 40, &parts, Precision::Exact);
+}
+
+#[test]
 fn an_upload_may_pass_many_submissions() {
     let Some(subject) = adapter("", 4) else {
         return;

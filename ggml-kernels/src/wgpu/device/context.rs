@@ -14,6 +14,12 @@ use crate::{Error, Result};
 
 const HAS_A_CORE: &str = "only in a browser has wgpu no core";
 
+/// For a buffer that no plan counts.
+pub const NO_ROOM_FOR_OWN: Error = Error::OutOfMemory {
+    requested: 0,
+    in_use: 0,
+};
+
 /// A submission's place in the queue.
 pub type Submission = u64;
 
@@ -139,10 +145,7 @@ impl Context {
         bytes: usize,
         usage: wgpu::BufferUsages,
     ) -> Result<wgpu::Buffer> {
-        self.create_buffer(bytes, usage)?.ok_or(Error::OutOfMemory {
-            requested: 0,
-            in_use: 0,
-        })
+        self.create_buffer(bytes, usage)?.ok_or(NO_ROOM_FOR_OWN)
     }
 
     pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<Submission> {

@@ -2,7 +2,7 @@
 
 use wgpu::BufferUsages;
 
-use super::context::{Context, Mapping};
+use super::context::{Context, Mapping, NO_ROOM_FOR_OWN};
 use super::recorder::Recorder;
 use super::span::Span;
 use crate::Result;
@@ -25,8 +25,10 @@ impl Recorder<'_> {
         }
         let bytes = 4 * ((x.rows - 1) * x.stride + x.cols);
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        let buffer = self.device.context.create_own_buffer(bytes + 4, usage)?;
         let stream = &mut self.state.stream;
+        let buffer = stream
+            .create_buffer(bytes + 4, usage)?
+            .ok_or(NO_ROOM_FOR_OWN)?;
         stream.encoder().copy_buffer_to_buffer(
             &x.buffer,
             4 * x.offset as u64,

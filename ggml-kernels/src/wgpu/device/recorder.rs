@@ -56,15 +56,16 @@ pub struct Recorder<'a> {
 impl Device {
     pub fn open(ordinal: usize) -> Result<Self> {
         let context = Arc::new(Context::open(ordinal)?);
+        let pool = Arc::<Pool>::default();
         let state = State {
-            stream: Stream::new(context.clone())?,
+            stream: Stream::new(context.clone(), pool.clone())?,
             workspaces: HashMap::new(),
             batch: Vec::new(),
             profile: None,
         };
         Ok(Self {
             context,
-            pool: Arc::default(),
+            pool,
             pipelines: Pipelines::default(),
             state: Mutex::new(state),
         })
@@ -153,12 +154,10 @@ impl Recorder<'_> {
 
     /// Waits until everything so far is done.
     pub fn wait(&mut self) -> Result<()> {
-        self.state.stream.finish()?;
-        self.device.pool.settle();
-        Ok(())
+        self.state.stream.finish()
     }
 
-    /// If the adapter is full, it first gives back every idle buffer.
+    /// A buffer that plans count: an idle one if there is one of that size.
     pub fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Result<Allocation> {
         let Device { context, pool, .. } = self.device;
         let largest = self.settings.largest_buffer;
@@ -175,12 +174,7 @@ impl Recorder<'_> {
             self.wait()?;
         }
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let mut buffer = context.create_buffer(bytes, usage)?;
-        if buffer.is_none() {
-            pool.release_idle();
-            self.wait()?;
-            buffer = context.create_buffer(bytes, usage)?;
-        }
+        let buffer = self.state.stream.create_buffer(bytes, usage)?;
         let shortage = Error::OutOfMemory {
             requested: bytes as u64,
             in_use: pool.meter.read().in_use,

@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use wgpu::{BindGroupEntry, BindingResource, BufferUsages};
 
-use super::context::{Context, Mapping, Submission};
+use super::context::{Context, Mapping, NO_ROOM_FOR_OWN, Submission};
 use super::launch::Launch;
+use super::memory::Pool;
 use super::pace::Pace;
 use super::pipelines::Pipeline;
 use super::tally::Tally;
@@ -42,6 +43,7 @@ struct InFlight {
 
 pub struct Stream {
     context: Arc<Context>,
+    pool: Arc<Pool>,
     pub pace: Pace,
     pub tally: Option<Tally>,
     gathering: Option<Gathering>,
@@ -54,7 +56,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(context: Arc<Context>) -> Result<Self> {
+    pub fn new(context: Arc<Context>, pool: Arc<Pool>) -> Result<Self> {
         let arguments_usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
         Ok(Self {
             pace: Pace::default(),
@@ -66,7 +68,22 @@ impl Stream {
                 .create_own_buffer(4 * ARGUMENT_WORDS * MOST_DISPATCHES, arguments_usage)?,
             nothing: context.create_own_buffer(16, BufferUsages::STORAGE)?,
             context,
+            pool,
         })
+    }
+
+    /// A new buffer. If the adapter is full, every idle buffer is given back first, and it is `None` if that does not help.
+    pub fn create_buffer(
+        &mut self,
+        bytes: usize,
+        usage: BufferUsages,
+    ) -> Result<Option<wgpu::Buffer>> {
+        if let Some(buffer) = self.context.create_buffer(bytes, usage)? {
+            return Ok(Some(buffer));
+        }
+        self.pool.release_idle();
+        self.finish()?;
+        self.context.create_buffer(bytes, usage)
     }
 
     fn gathering(&mut self) -> &mut Gathering {
@@ -195,7 +212,9 @@ impl Stream {
         let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
         let staging = match self.spare_staging.pop() {
             Some(spare) => spare,
-            None => self.context.create_own_buffer(STAGING_BYTES, usage)?,
+            None => self
+                .create_buffer(STAGING_BYTES, usage)?
+                .ok_or(NO_ROOM_FOR_OWN)?,
         };
         Ok(self.gathering().staging.insert(staging).clone())
     }
@@ -229,7 +248,9 @@ impl Stream {
     /// Waits until everything so far is done.
     pub fn finish(&mut self) -> Result<()> {
         self.submit()?;
-        self.leave_in_flight(0)
+        self.leave_in_flight(0)?;
+        self.pool.settle();
+        Ok(())
     }
 
     fn leave_in_flight(&mut self, count: usize) -> Result<()> {
