@@ -55,8 +55,11 @@ pub enum Error {
     Device(String),
 }
 
-fn gigabytes(bytes: u64) -> f64 {
-    bytes as f64 / 1e9
+fn size(bytes: u64) -> String {
+    match bytes {
+        ..1_000_000_000 => format!("{:.1} MB", bytes as f64 / 1e6),
+        _ => format!("{:.2} GB", bytes as f64 / 1e9),
+    }
 }
 
 /// Returns [`Error::Operands`] unless the condition holds.
@@ -73,7 +76,7 @@ fn shortage(requested: u64, in_use: u64) -> String {
     if requested == 0 {
         return "the driver has no room for its own needs".into();
     }
-    let requested = gigabytes(requested);
-    let in_use = gigabytes(in_use);
-    format!("{requested:.2} GB more were needed, with {in_use:.2} GB in use")
+    let requested = size(requested);
+    let in_use = size(in_use);
+    format!("{requested} more were needed, with {in_use} in use")
 }
