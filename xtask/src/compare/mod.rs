@@ -43,7 +43,7 @@ pub struct Args {
     /// The CPU's threads [default: one a core]
     #[arg(long)]
     threads: Option<NonZeroUsize>,
-    /// The pictures that each program makes, of two steps each. With one, the VAE's time includes
+    /// The pictures that each program makes, of four steps each. With one, the VAE's time includes
     /// warming up
     #[arg(long, default_value = "2")]
     repeats: NonZeroUsize,

@@ -12,8 +12,8 @@ use crate::bench::findings::median;
 pub const PROMPT: &str = "a b c d e f g";
 /// Those of [`PROMPT`], and the one that starts every prompt.
 pub const TEXT_TOKENS: usize = 8;
-/// Of each picture.
-pub const STEPS: usize = 2;
+/// Of each picture. Its first step also maps memory, and with fewer that would set the median.
+pub const STEPS: usize = 4;
 
 /// Square pictures of ERNIE-Image, all made by one process.
 pub struct Work<'a> {
@@ -77,8 +77,8 @@ impl Times {
 mod tests {
     use super::*;
 
-    const TWO_PICTURES: &str =
-        "step 90\nstep 3\nvae 70.5\nstep by step\nstep 1\nstep 2\nvae 7.5\nthe vae 1\n";
+    const TWO_PICTURES: &str = "step 90\nstep 3\nstep 1\nstep 3\nvae 70.5\nstep by step\n\
+        step 4\nstep 1\nstep 2\nstep 1\nvae 7.5\nthe vae 1\n";
 
     #[test]
     fn warming_up_does_not_count() {
@@ -92,7 +92,7 @@ mod tests {
         let error = Times::of_peer(TWO_PICTURES).figures(3, 5).unwrap_err();
         assert_eq!(
             error.to_string(),
-            "it timed 4 steps and 2 decodes, and was asked for 6 and 3"
+            "it timed 8 steps and 2 decodes, and was asked for 12 and 3"
         );
     }
 }
