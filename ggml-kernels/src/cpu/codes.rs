@@ -101,12 +101,8 @@ impl Codes for Q2_K {
 impl Codes for Q3_K {
     #[inline(always)]
     fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats {
-        let low = field(
-            simd,
-            &self.low_bits[at..],
-            Place::of_two_bits(2 * group),
-            0..2,
-        );
+        let place = Place::of_two_bits(2 * group);
+        let low = field(simd, &self.low_bits[at..], place, 0..2);
         let place = Self::third_bit_place(2 * group);
         simd.xor(low, field(simd, &self.third_bits[at..], place, 2..3))
     }
@@ -115,12 +111,8 @@ impl Codes for Q3_K {
 impl Codes for Q6_K {
     #[inline(always)]
     fn codes<S: Simd>(&self, simd: S, group: usize, at: usize) -> S::Floats {
-        let low = field(
-            simd,
-            &self.nibbles[at..],
-            Self::nibble_place(2 * group),
-            0..4,
-        );
+        let place = Self::nibble_place(2 * group);
+        let low = field(simd, &self.nibbles[at..], place, 0..4);
         let place = Place::of_two_bits(2 * group);
         simd.xor(low, field(simd, &self.high_bits[at..], place, 4..6))
     }

@@ -164,8 +164,10 @@ impl Strassen {
         for (tokens, quarter) in self.chunks() {
             let for_a_block =
                 quarter.doubled().scratch() + quarter.scratch() + STEP + 2 * MOST_PAIRS;
-            needs.private = needs.private.max(for_a_block);
-            needs.shared = needs.shared.max(tokens.len().div_ceil(2) * self.pair_len());
+            needs = needs.max(Needs {
+                private: for_a_block,
+                shared: tokens.len().div_ceil(2) * self.pair_len(),
+            });
         }
         needs
     }

@@ -50,8 +50,8 @@ pub enum Merge<'a> {
 impl Merge<'_> {
     /// Merges `new(row, vector)` into the first `VECTORS` of each row of a tile's `sums`.
     ///
-    /// The four ways come down to two, and each has its own loop: a tile of attention is so short
-    /// that a choice for each vector would take a tenth of its time.
+    /// The four ways come down to two, and each has its own loop, so that the choice is made once
+    /// for a tile and not for each vector.
     #[inline(always)]
     pub fn apply<S: Simd, const VECTORS: usize>(
         self,
